@@ -1,0 +1,1 @@
+"""Benchmarks against peers, and the hard cases that the tests share."""

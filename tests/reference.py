@@ -1,0 +1,17 @@
+"""Public data and the results that R gives on them; data/README.md has the credits."""
+
+import json
+from pathlib import Path
+
+import pandas as pd
+
+import cvxcausal as cc
+
+DATA = Path(__file__).parent / "data"
+CASES = {case["id"]: case for case in json.loads((DATA / "reference.json").read_text())}
+
+
+def load(file_name):
+    if file_name == "nhefs.csv":
+        return cc.datasets.nhefs()
+    return pd.read_csv(next(DATA.glob(f"{file_name}*")))
