@@ -1,0 +1,29 @@
+"""Read the columns of a user's data frame as numbers or factors, or say why that is unsafe."""
+
+from cvxcausal.columns.lookup import as_names, check_frame, get_column, per_row, suggestion
+from cvxcausal.columns.values import (
+    Column,
+    Factor,
+    Numeric,
+    level_text,
+    read_column,
+    read_factor,
+    read_numbers,
+    read_weights,
+)
+
+__all__ = [
+    "Column",
+    "Factor",
+    "Numeric",
+    "as_names",
+    "check_frame",
+    "get_column",
+    "level_text",
+    "per_row",
+    "read_column",
+    "read_factor",
+    "read_numbers",
+    "read_weights",
+    "suggestion",
+]

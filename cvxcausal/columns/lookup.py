@@ -1,0 +1,101 @@
+"""Find what an argument refers to: a column by its name, or one value for each row."""
+
+from collections.abc import Hashable, Iterable
+from difflib import get_close_matches
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from pandas.api.types import is_hashable, is_list_like
+
+from cvxcausal.errors import InputError
+
+
+def check_frame(data: Any, role: str = "data") -> pd.DataFrame:
+    """Return `data` if it is a data frame with rows."""
+    if not isinstance(data, pd.DataFrame):
+        raise InputError(
+            f"{role} must be a pandas DataFrame, not {type(data).__name__}. Convert it first."
+        )
+    if len(data) == 0:
+        raise InputError(f"{role} has no rows. Check the filter or the file that produced it.")
+    return data
+
+
+def as_names(names: Any) -> list[Hashable]:
+    """List the names in an argument that takes none, one or several."""
+    if names is None:
+        return []
+    return list(names) if is_list_like(names) else [names]
+
+
+def suggestion(name: Any, known: Iterable[Any]) -> str:
+    """Write a sentence with the known name closest to `name`, or else the first few."""
+    names = list(known)
+    by_text = {str(candidate).strip().casefold(): candidate for candidate in names}
+    close = get_close_matches(str(name).strip().casefold(), by_text, n=1)
+    if close:
+        return f"Did you mean {by_text[close[0]]!r}?"
+    listed = ", ".join(repr(candidate) for candidate in names[:12])
+    return f"Choose from {listed}{', ...' if len(names) > 12 else ''}."
+
+
+def get_column(data: pd.DataFrame, name: Any, role: str = "column") -> pd.Series:
+    """Return the one column of `data` that is called `name`."""
+    if not is_hashable(name):
+        raise InputError(f"{role} must be a column name, not {type(name).__name__}.")
+    if name not in data.columns:
+        raise InputError(
+            f"There is no column {name!r} (given as {role}). {suggestion(name, data.columns)}"
+        )
+    column = data[name]
+    if isinstance(column, pd.DataFrame):
+        raise InputError(
+            f"{column.shape[1]} columns share the name {name!r} (given as {role}). "
+            "Rename or drop the duplicates."
+        )
+    return column
+
+
+def per_row(data: pd.DataFrame, given: Any, role: str) -> pd.Series:
+    """Return one value for each row of `data`, in its order.
+
+    `given` is a column name, a Series (matched by label) or an array (matched by position).
+    """
+    if isinstance(given, pd.Series):
+        matched = match_rows(given, data.index, role)
+        return matched if given.name is not None else matched.rename(role)
+    if not isinstance(given, list | np.ndarray | pd.Index | pd.api.extensions.ExtensionArray):
+        return get_column(data, given, role)
+    if np.shape(given) != (len(data),):
+        raise InputError(
+            f"{role} has shape {np.shape(given)}, but the data have {len(data)} rows. "
+            "Give a column name, or one value for each row."
+        )
+    return pd.Series(given, index=data.index, name=role, copy=False)
+
+
+def match_rows(labelled: Any, index: pd.Index, role: str) -> Any:
+    """Put the rows of a Series or DataFrame in the order of `index`, by label."""
+    own = labelled.index
+    if own.equals(index):
+        return labelled
+    if not (own.is_unique and index.is_unique):
+        raise InputError(
+            f"{role} cannot be matched to the rows: its index differs from the data's, and labels "
+            "are duplicated. Add it to the data as a column, or reset both indexes."
+        )
+    positions = own.get_indexer(index) if own.nlevels == index.nlevels else np.full(len(index), -1)
+    absent = positions < 0
+    if absent.any():
+        problem = (
+            f"lacks {absent.sum()} of the data's labels, such as {index[absent].tolist()[0]!r}"
+        )
+    elif len(own) > len(index):
+        problem = f"has {len(own) - len(index)} labels that the data lack"
+    else:
+        return labelled.iloc[positions]
+    raise InputError(
+        f"The index of {role} {problem}. Give it the data's index, or pass an array to match by "
+        "position."
+    )

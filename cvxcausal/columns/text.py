@@ -1,0 +1,77 @@
+"""Catch text that would make a misleading factor: numbers, dates, ids and misspelt levels."""
+
+import re
+import unicodedata
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cvxcausal.errors import InputError
+
+# Digits with what spreadsheets put around them: signs, currencies, separators, percent.
+_AFFIX = r"(?:[\W_]|USD|EUR|GBP|CHF|CAD|AUD|JPY|US\$|R\$|kr)*"
+_NUMBER = re.compile(rf"{_AFFIX}\d[\d\s.,'\u2019_]*(?:[eE][-+]?\d+)?{_AFFIX}")
+_QUANTITY = re.compile(r"[-+]?\d[\d.,]*\s*([^\W\d]+\.?)")
+_MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+_DATE = re.compile(
+    r"\d{1,4}([-/.])\d{1,2}\1\d{1,4}|^\d{4}[-/]\d\d$|^\d\d?:\d\d(?::\d\d)?(?: ?[ap]m)?$"
+    rf"|\b{_MONTH}[-/ ,]*\d|\d(?:st|nd|rd|th)?[-/ .]*{_MONTH}[-/ ,]*\d",
+    re.IGNORECASE,
+)
+# Text columns with no more levels than this are never taken for ids or for measurements with units.
+_FEW_LEVELS = 10
+
+
+def check_reads_as_factor(name: Hashable, levels: Sequence[Any], counts: NDArray[np.intp]) -> None:
+    """Refuse a text column that nobody declared a factor, if it looks like something else."""
+    texts = [str(level).strip() for level in levels]
+    declare = "If its values really are categories, give it the pandas dtype 'category'."
+
+    def mostly(matches: list[bool]) -> bool:
+        return 2 * sum(matches) > len(matches) or 2 * counts[matches].sum() > counts.sum()
+
+    dates = [bool(_DATE.search(text)) for text in texts]
+    if mostly(dates):
+        raise InputError(
+            f"Column {name!r} holds dates as text, such as {levels[dates.index(True)]!r}. "
+            f"Convert it with pd.to_datetime. {declare}"
+        )
+    pattern = [_NUMBER, _QUANTITY] if len(levels) > _FEW_LEVELS else [_NUMBER]
+    if mostly([any(form.fullmatch(text) for form in pattern) for text in texts]):
+        raise InputError(
+            f"Column {name!r} holds numbers as text, such as {_worst_number(levels)!r}. Convert "
+            "it with pd.to_numeric, or read the file with decimal=, thousands= or na_values=. "
+            f"{declare}"
+        )
+    if len(levels) > max(_FEW_LEVELS, counts.sum() / 3):
+        raise InputError(
+            f"Column {name!r} has {len(levels):,} different values in {counts.sum():,} rows, so it "
+            f"looks like an id or free text. Leave it out. {declare}"
+        )
+
+
+def check_spellings(name: Hashable, levels: Sequence[Any], ignore_case: bool = True) -> None:
+    """Refuse levels that differ only in spacing, Unicode form, type or letter case."""
+    seen: dict[str, Any] = {}
+    for level in levels:
+        key = " ".join(unicodedata.normalize("NFKC", str(level)).split())
+        key = key.casefold() if ignore_case else key
+        if key in seen:
+            raise InputError(
+                f"Column {name!r} has the levels {seen[key]!r} and {level!r}, which differ only in "
+                "case, spacing or type. Spell them alike, as with .str.strip().str.lower(), or "
+                "rename them if they are different."
+            )
+        seen[key] = level
+
+
+def _worst_number(levels: Sequence[Any]) -> Any:
+    """Pick the value to show: one that kept pandas from reading the column as numbers."""
+    for level in levels:
+        try:
+            float(level)
+        except (TypeError, ValueError):
+            return level
+    return next((level for level in levels if isinstance(level, str)), levels[0])

@@ -1,0 +1,202 @@
+"""Turn a Series of any dtype into float64 numbers or integer-coded levels."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+from pandas.api.types import infer_dtype
+
+from cvxcausal.columns.text import check_reads_as_factor, check_spellings
+from cvxcausal.errors import InputError
+
+_NUMBER_KINDS = {"boolean", "decimal", "empty", "floating", "integer", "mixed-integer-float"}
+_DATE_KINDS = {"date", "datetime", "datetime64"}
+_DURATION_KINDS = {"timedelta", "timedelta64"}
+DROP_OR_FILL = "Drop those rows or fill them in."
+
+
+@dataclass(frozen=True, eq=False)
+class Numeric:
+    """A column of float64 `values`, NaN where missing. They may be a view: never write to them."""
+
+    name: Hashable
+    values: NDArray[np.float64]
+
+
+@dataclass(frozen=True, eq=False)
+class Factor:
+    """A column of `codes` into the sorted `levels` that occur, -1 where missing."""
+
+    name: Hashable
+    codes: NDArray[np.intp]
+    levels: tuple[Any, ...]
+
+
+Column = Numeric | Factor
+
+
+def read_column(
+    series: pd.Series,
+    categorical: bool = False,
+    allow_missing: bool = False,
+    remedy: str = DROP_OR_FILL,
+) -> Column:
+    """Read a covariate as numbers or as a factor.
+
+    Booleans are 0 and 1, and dates and durations are seconds. Text is a factor, unless it looks
+    like numbers, dates or ids.
+
+    Parameters
+    ----------
+    series : Series
+        Its name labels the errors.
+    categorical : bool
+        Make a factor whatever the values look like, as the ``category`` dtype does.
+    allow_missing : bool
+        Let missing values through. Infinite values are always refused.
+    remedy : str
+        What the error about missing values advises.
+    """
+    if categorical or isinstance(series.dtype, pd.CategoricalDtype):
+        return read_factor(series, allow_missing, remedy)
+    values = _as_floats(series)
+    if values is not None:
+        _check_finite(series, values, allow_missing, remedy)
+        return Numeric(series.name, values)
+    factor = read_factor(series, allow_missing, remedy)
+    counts = np.bincount(factor.codes + 1, minlength=len(factor.levels) + 1)[1:]
+    check_reads_as_factor(series.name, factor.levels, counts)
+    return factor
+
+
+def read_numbers(series: pd.Series, role: str) -> NDArray[np.float64]:
+    """Read a column that has to hold finite numbers, such as an outcome."""
+    if isinstance(series.dtype, pd.CategoricalDtype):
+        series = series.astype(object)
+    values = _as_floats(series)
+    if values is None:
+        unreadable = series[pd.to_numeric(series, errors="coerce").isna() & series.notna()]
+        example = (unreadable if len(unreadable) else series.dropna()).iloc[0]
+        raise InputError(
+            f"Column {series.name!r} (given as {role}) must hold numbers, but it has text such as "
+            f"{example!r}. Convert it with pd.to_numeric, or compare it with a level to get 0/1."
+        )
+    _check_finite(series, values, False, DROP_OR_FILL)
+    return values
+
+
+def read_weights(series: pd.Series, role: str) -> NDArray[np.float64]:
+    """Read finite, nonnegative weights that are not all zero."""
+    values = read_numbers(series, role)
+    if values.min() < 0:
+        raise InputError(
+            f"Column {series.name!r} (given as {role}) has {_found(series, values < 0, 'negative')}"
+            " Weights must be zero or more."
+        )
+    if not values.any():
+        raise InputError(f"Column {series.name!r} (given as {role}) is zero on every row.")
+    return values
+
+
+def read_factor(
+    series: pd.Series, allow_missing: bool = False, remedy: str = DROP_OR_FILL, ids: bool = False
+) -> Factor:
+    """Read any column as a factor. Blank text is missing, and `ids` may differ by case alone."""
+    try:
+        codes, uniques = pd.factorize(series)
+    except (TypeError, NotImplementedError) as error:
+        raise InputError(
+            f"Column {series.name!r} holds lists or other containers. Give one value in each cell."
+        ) from error
+    found = uniques.tolist()
+    order = list(range(len(found)))
+    if uniques.dtype.kind not in "biu":
+        _check_finite_levels(series, found)
+        order = [i for i in order if not _is_blank(found[i])]
+    if isinstance(series.dtype, pd.CategoricalDtype) and series.dtype.ordered:
+        order.sort(key=uniques.codes.__getitem__)
+    else:
+        try:
+            order.sort(key=found.__getitem__)
+        except TypeError:
+            order.sort(key=lambda i: str(found[i]))
+    # The extra last entry sends the code for missing, -1, to itself.
+    rank = np.full(len(found) + 1, -1, dtype=np.intp)
+    rank[order] = np.arange(len(order))
+    codes = rank[codes]
+    if not allow_missing and codes.min(initial=0) < 0:
+        raise InputError(
+            f"Column {series.name!r} has {_found(series, codes < 0, 'missing')} {remedy}"
+        )
+    levels = tuple(found[i] for i in order)
+    if uniques.dtype.kind not in "biuf":
+        check_spellings(series.name, levels, ignore_case=not ids)
+    return Factor(series.name, codes, levels)
+
+
+def level_text(level: Any) -> str:
+    """Write a level, so that 1 and 1.0 read alike whichever dtype the column arrived in."""
+    if isinstance(level, float | np.floating) and float(level).is_integer():
+        return str(int(level))
+    return str(level)
+
+
+def _as_floats(series: pd.Series) -> NDArray[np.float64] | None:
+    """Convert a column whose values are quantities; None for any other."""
+    if series.dtype == np.float64:
+        return series.to_numpy()
+    if isinstance(series.dtype, pd.PeriodDtype):
+        series = series.dt.to_timestamp()
+    kind = series.dtype.kind
+    if kind == "c":
+        raise InputError(f"Column {series.name!r} holds complex numbers. Give real ones.")
+    inferred = infer_dtype(series, skipna=True) if kind == "O" else None
+    if kind in "biuf" or inferred in _NUMBER_KINDS or series.isna().all():
+        return series.to_numpy(dtype=np.float64, na_value=np.nan)
+    if kind == "M" or inferred in _DATE_KINDS:
+        series = pd.to_datetime(series, utc=True) - pd.Timestamp(0, unit="s", tz="UTC")
+    elif kind != "m" and inferred not in _DURATION_KINDS:
+        return None
+    seconds = pd.to_timedelta(series) / pd.Timedelta(seconds=1)
+    return seconds.to_numpy(dtype=np.float64, na_value=np.nan)
+
+
+def _check_finite(
+    series: pd.Series, values: NDArray[np.float64], allow_missing: bool, remedy: str
+) -> None:
+    finite = np.isfinite(values)
+    if finite.all():
+        return
+    infinite = np.isinf(values)
+    if infinite.any():
+        raise InputError(
+            f"Column {series.name!r} has {_found(series, infinite, 'infinite')} "
+            "Drop those rows or replace the values."
+        )
+    if not allow_missing:
+        raise InputError(
+            f"Column {series.name!r} has {_found(series, ~finite, 'missing')} {remedy}"
+        )
+
+
+def _check_finite_levels(series: pd.Series, levels: list[Any]) -> None:
+    if any(isinstance(level, float) and np.isinf(level) for level in levels):
+        raise InputError(
+            f"Column {series.name!r} has infinite values. Drop those rows or replace the values."
+        )
+
+
+def _is_blank(level: Any) -> bool:
+    # Arrow floats keep NaN apart from null, so it can arrive as a level.
+    return not level.strip() if isinstance(level, str) else level != level
+
+
+def _found(series: pd.Series, where: NDArray[np.bool_], kind: str) -> str:
+    count, first = int(where.sum()), int(where.argmax())
+    label = series.index[first : first + 1].tolist()[0]
+    if count == 1:
+        return f"1 {kind} value, in row {label!r}."
+    return f"{count:,} {kind} values, the first in row {label!r}."
