@@ -1,0 +1,5 @@
+"""The cross-validated propensity stack, as a scikit-learn estimator."""
+
+from cvxcausal.propensity.folds import make_folds
+
+__all__ = ["make_folds"]
