@@ -1,5 +1,105 @@
-"""Causal weighting as convex optimization."""
+"""Causal weighting as convex optimization: any solver may solve, and none is believed."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
 from cvxcausal.errors import CvxCausalError, InfeasibleError, InputError, SolveError
+from cvxcausal.problems import (
+    Answer,
+    Balancing,
+    Certificate,
+    Divergence,
+    EntropyBalancing,
+    LikelihoodBalancing,
+    LogitStacking,
+    LogLossStacking,
+    Problem,
+    Program,
+    QuadraticBalancing,
+    Solution,
+    SquaredErrorStacking,
+    Stacking,
+    Stats,
+)
+from cvxcausal.registry import (
+    list_problems,
+    list_solvers,
+    make_problem,
+    register_problem,
+    register_solver,
+    solve,
+)
+from cvxcausal.solvers import Run, Solver
+from cvxcausal.tolerance_path import frontier
 
-__all__ = ["CvxCausalError", "InfeasibleError", "InputError", "SolveError"]
+if TYPE_CHECKING:
+    from cvxcausal import datasets, plots
+    from cvxcausal.comparison import compare
+    from cvxcausal.propensity import StackedPropensity
+    from cvxcausal.study import Effect, Weighting, balance, calibrate, inverse_propensity
+
+__version__ = "0.1.0"
+
+# Loaded on first use, because scikit-learn and matplotlib take longer to import than all the rest.
+_LAZY = {
+    "datasets": "datasets",
+    "plots": "plots",
+    "compare": "comparison",
+    "StackedPropensity": "propensity",
+    "Effect": "study",
+    "Weighting": "study",
+    "balance": "study",
+    "calibrate": "study",
+    "inverse_propensity": "study",
+}
+
+__all__ = [
+    "Answer",
+    "Balancing",
+    "Certificate",
+    "CvxCausalError",
+    "Divergence",
+    "Effect",
+    "EntropyBalancing",
+    "InfeasibleError",
+    "InputError",
+    "LikelihoodBalancing",
+    "LogLossStacking",
+    "LogitStacking",
+    "Problem",
+    "Program",
+    "QuadraticBalancing",
+    "Run",
+    "Solution",
+    "SolveError",
+    "Solver",
+    "SquaredErrorStacking",
+    "StackedPropensity",
+    "Stacking",
+    "Stats",
+    "Weighting",
+    "balance",
+    "calibrate",
+    "compare",
+    "datasets",
+    "frontier",
+    "inverse_propensity",
+    "list_problems",
+    "list_solvers",
+    "make_problem",
+    "plots",
+    "register_problem",
+    "register_solver",
+    "solve",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'cvxcausal' has no attribute {name!r}")
+    module = import_module(f"cvxcausal.{_LAZY[name]}")
+    return module if name == _LAZY[name] else getattr(module, name)
+
+
+def __dir__() -> list[str]:
+    return __all__

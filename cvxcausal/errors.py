@@ -28,6 +28,8 @@ class InfeasibleError(CvxCausalError):
     cause : {"target", "bounds", "constraints"}
         ``"bounds"`` if the problem has a solution without its bounds, and ``"constraints"`` if it
         has one without the user's own constraints.
+    reason : str
+        The proof in words: the message without its remedy.
     """
 
     def __init__(
@@ -37,12 +39,14 @@ class InfeasibleError(CvxCausalError):
         min_tolerance: Any = None,
         terms: tuple[Any, ...] = (),
         cause: str = "target",
+        reason: str | None = None,
     ) -> None:
         super().__init__(message)
         self.direction = direction
         self.min_tolerance = min_tolerance
         self.terms = terms
         self.cause = cause
+        self.reason = message if reason is None else reason
 
 
 class SolveError(CvxCausalError):

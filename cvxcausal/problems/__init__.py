@@ -1,0 +1,32 @@
+"""Arrays in: cvxpy programs, conditioning, certificates and solutions."""
+
+from cvxcausal.problems.balancing.divergence import Divergence
+from cvxcausal.problems.balancing.entropy import EntropyBalancing
+from cvxcausal.problems.balancing.likelihood import LikelihoodBalancing
+from cvxcausal.problems.balancing.problem import Balancing
+from cvxcausal.problems.balancing.quadratic import QuadraticBalancing
+from cvxcausal.problems.base import Answer, Oracle, Problem, Program
+from cvxcausal.problems.results import Certificate, Solution, Stats
+from cvxcausal.problems.stacking.log_loss import LogLossStacking
+from cvxcausal.problems.stacking.logit import LogitStacking
+from cvxcausal.problems.stacking.problem import Stacking
+from cvxcausal.problems.stacking.squared_error import SquaredErrorStacking
+
+__all__ = [
+    "Answer",
+    "Balancing",
+    "Certificate",
+    "Divergence",
+    "EntropyBalancing",
+    "LikelihoodBalancing",
+    "LogLossStacking",
+    "LogitStacking",
+    "Oracle",
+    "Problem",
+    "Program",
+    "QuadraticBalancing",
+    "Solution",
+    "SquaredErrorStacking",
+    "Stacking",
+    "Stats",
+]

@@ -1,0 +1,1 @@
+"""Balancing: the weights nearest to base weights whose means meet a target."""

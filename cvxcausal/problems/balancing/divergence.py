@@ -1,0 +1,125 @@
+"""What a divergence must supply, and what bounds on the weights do to it."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import cvxpy as cp
+import numpy as np
+from scipy.optimize import brentq
+
+from cvxcausal.errors import InputError
+from cvxcausal.problems.inputs import Array
+
+
+class Divergence(ABC):
+    """A strictly convex ``f`` with ``f(1) = f'(1) = 0``; the objective is ``sum q f(w / q)``.
+
+    Every method works elementwise. At the optimum, a row's score ``s = nu + theta'(x - target)``
+    equals ``f'(w / q)``, so that ``w / q`` is the conjugate's derivative at ``s``.
+
+    Attributes
+    ----------
+    least_ratio : float
+        The lower end of ``f``'s domain: 0, or ``-inf`` if weights may be negative.
+    exponential : bool
+        Whether the conjugate is ``exp(s) - 1``, which gives ``nu`` in closed form.
+    """
+
+    least_ratio = 0.0
+    exponential = False
+
+    @abstractmethod
+    def expression(self, ratio: cp.Expression) -> cp.Expression:
+        """``f(ratio)``, convex by the DCP rules."""
+
+    @abstractmethod
+    def conjugate_expression(self, score: cp.Expression) -> cp.Expression:
+        """``f*(score) = sup_r (score * r - f(r))``, convex by the DCP rules."""
+
+    @abstractmethod
+    def derivative(self, ratio: Array) -> Array:
+        """``f'(ratio)``, with its limits at the ends of the domain."""
+
+    @abstractmethod
+    def conjugate(self, score: Array) -> tuple[Array, Array, Array]:
+        """``f*(score)`` with its first and second derivatives, for scores in ``f'``'s range."""
+
+    def value(self, ratio: Array) -> Array:
+        """``f(ratio)`` in NumPy. Override it for speed."""
+        return self.expression(cp.Constant(ratio)).value
+
+
+class Link:
+    """The map from scores to ratios ``w / q`` for a divergence held within bounds."""
+
+    def __init__(self, divergence: Divergence, bounds: Any) -> None:
+        self.divergence = divergence
+        self.low, self.high = _read_bounds(bounds, divergence.least_ratio)
+        self.has_low, self.has_high = self.low > divergence.least_ratio, self.high < np.inf
+        self.is_softmax = divergence.exponential and not (self.has_low or self.has_high)
+        self.low_score, self.high_score = -np.inf, np.inf
+        if not self.is_softmax:
+            self.low_score, self.high_score = self.score(self.low), self.score(self.high)
+
+    def score(self, ratio: float) -> float:
+        """The score that gives a ratio."""
+        with np.errstate(divide="ignore"):
+            return float(self.divergence.derivative(np.array([ratio]))[0])
+
+    def conjugate(self, score: Array) -> tuple[Array, Array]:
+        """The bounded divergence's conjugate, which is linear past a bound, and the ratio."""
+        if self.low_score == -np.inf and self.high_score == np.inf:
+            return self.divergence.conjugate(score)[:2]
+        held = score.clip(self.low_score, self.high_score)
+        value, ratio, _ = self.divergence.conjugate(held)
+        beyond = score - held
+        beyond *= ratio
+        return value + beyond, ratio
+
+    def ratio(self, score: Array) -> Array:
+        """``w / q`` at each score."""
+        if self.is_softmax:
+            return np.exp(score)
+        return self.divergence.conjugate(score.clip(self.low_score, self.high_score))[1]
+
+    def intercept(self, score: Array, base: Array) -> float:
+        """The ``nu`` at which the weights ``base * ratio(nu + score)`` sum to 1."""
+        top = score.argmax()
+        if self.is_softmax:
+            return -float(score[top] + np.log(base @ np.exp(score - score[top])))
+
+        def excess(nu: float) -> float:
+            return float(base @ self.ratio(nu + score)) - 1
+
+        even = self.score(1 / base.sum())
+        low, high = even - score[top], even - score.min()
+        if self.low >= 0 and not self.has_high:
+            high = min(high, self.score(1 / base[top]) - score[top])
+        if not excess(low) < 0 < excess(high):
+            return min(low, high, key=lambda nu: abs(excess(nu)))
+        return brentq(excess, low, high, xtol=1e-15, maxiter=200, disp=False)
+
+    def curvature(self, score: Array, margin: float = 0.0) -> Array:
+        """The ratio's derivative in the score: zero at a bound, or within `margin` of one."""
+        if self.is_softmax:
+            return np.exp(score)
+        inside = (score > self.low_score + margin) & (
+            score < self.high_score - margin * self.has_high
+        )
+        return self.divergence.conjugate(np.where(inside, score, 0.0))[2] * inside
+
+
+def _read_bounds(bounds: Any, least_ratio: float) -> tuple[float, float]:
+    if bounds is None:
+        return 0.0, np.inf
+    try:
+        low, high = bounds
+        low, high = float(0 if low is None else low), float(np.inf if high is None else high)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"bounds must be two numbers (low, high), not {bounds!r}.") from error
+    if not low <= 1 <= high or low == high:
+        raise InputError(
+            f"bounds={bounds!r} limit weight / base weight, whose mean is 1. "
+            "Pass (low, high) with low <= 1 <= high and low < high, such as (0.2, 5)."
+        )
+    return max(low, least_ratio), high

@@ -1,0 +1,39 @@
+"""Empirical-likelihood balancing."""
+
+import cvxpy as cp
+import numpy as np
+
+from cvxcausal.problems.balancing.divergence import Divergence
+from cvxcausal.problems.balancing.problem import Balancing
+from cvxcausal.problems.inputs import Array
+
+
+class EmpiricalLikelihood(Divergence):
+    """``f(r) = r - 1 - log r``."""
+
+    def expression(self, ratio: cp.Expression) -> cp.Expression:
+        return ratio - 1 - cp.log(ratio)
+
+    def conjugate_expression(self, score: cp.Expression) -> cp.Expression:
+        return -cp.log(1 - score)
+
+    def value(self, ratio: Array) -> Array:
+        return ratio - 1 - np.log(ratio)
+
+    def derivative(self, ratio: Array) -> Array:
+        return 1 - 1 / ratio
+
+    def conjugate(self, score: Array) -> tuple[Array, Array, Array]:
+        ratio = 1 / (1 - score)
+        return np.log(ratio), ratio, ratio * ratio
+
+
+class LikelihoodBalancing(Balancing):
+    """The weights of greatest empirical likelihood whose means meet a target.
+
+    Minimises ``-sum q log(w / q)``. The weights are ``q / (1 - nu - (C - m) theta)``. If the target
+    forces some weights to zero, the sum runs over the other rows. See `Balancing` for the
+    parameters.
+    """
+
+    divergence = EmpiricalLikelihood()

@@ -1,0 +1,117 @@
+"""The dual of a balancing problem as a smooth function of ``x = (nu, phi)``."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from cvxcausal.problems.balancing.design import make_design
+from cvxcausal.problems.balancing.own_terms import OwnTerms
+from cvxcausal.problems.balancing.pose import Pose
+from cvxcausal.problems.base import Answer, Oracle, Point
+from cvxcausal.problems.blocks import hessian_cost, sample_rows, sum_blocks
+from cvxcausal.problems.inputs import Array, as_vector
+from cvxcausal.problems.proximal import Kink, Smooth, WeightedNorm
+from cvxcausal.problems.results import Solution
+
+
+class BalancingOracle(Oracle):
+    """``sum q f*(nu + z'phi) - nu``, whose gradient is ``sum w - 1`` and then the imbalance."""
+
+    form = "dual"
+
+    def __init__(self, pose: Pose, features: Array, base: Array, kink: Kink | None = None) -> None:
+        self._pose, self._features, self._base = pose, features, base
+        self._design = make_design(
+            features, pose.target, pose.coordinates.basis, pose.moments.spread
+        )
+        self.kink = kink or _kink(pose)
+        self.hessian_cost = hessian_cost(features)
+
+    def is_hopeless(self, value: float) -> bool:
+        # By weak duality -value cannot exceed the objective of any feasible weights.
+        link, terms = self._pose.link, self._pose.terms
+        if value > -0.1 or link.low == -np.inf or (terms and terms.penalises):
+            return False
+        least = self._base.min()
+        most = min(link.high, (1 - link.low) / least + link.low)
+        low, high = link.divergence.value(np.array([max(link.low, 1e-16), most]))
+        return bool(-value > low + high / most + 1e-6)
+
+    def start(self, guess: Any = None) -> tuple[Array, float]:
+        pose = self._pose
+        basis, radius, _, soft, _ = pose.coordinates
+        x = np.zeros(1 + len(radius))
+        if guess is not None:
+            x = self._warm(guess)
+        if pose.terms is None:
+            return x, radius @ np.abs(x[1:]) if len(soft) else 0.0
+        gradient = x if guess is None else self.evaluate(x).gradient
+        step = self.kink.step(x, gradient, np.eye(len(x)))
+        return (x, np.inf) if step is None else (step.x, step.value)
+
+    def _warm(self, guess: Any) -> Array:
+        pose = self._pose
+        guess = guess.multipliers if isinstance(guess, Solution) else guess
+        theta = as_vector(guess, "start", len(pose.target), pose.table.columns)
+        spread = pose.moments.spread
+        columns = pose.coordinates.basis * spread[:, None]  # orthogonal to each other
+        phi = (theta * spread) @ columns / ((columns * columns).sum(axis=0) + 1e-300)
+        x = np.concatenate([[0.0], phi])
+        scores = self._design.scores(slice(None), x, np.empty(len(self._base)))
+        x[0] = pose.link.intercept(scores, self._base)
+        return x
+
+    def evaluate(self, x: Array) -> Point:
+        design, base, link = self._design, self._base, self._pose.link
+        scores = np.empty(len(base))
+
+        def value_and_sums(rows: slice) -> Array:
+            conjugate, ratio = link.conjugate(design.scores(rows, x, scores[rows]))
+            return np.append(design.sums(rows, base[rows] * ratio), base[rows] @ conjugate)
+
+        def sums(rows: slice) -> Array:
+            weights = np.exp(design.scores(rows, x, scores[rows]))
+            weights *= base[rows]
+            return design.sums(rows, weights)
+
+        if link.is_softmax:
+            gradient = sum_blocks(sums, design.matrix)
+            # The best nu has a closed form, which leaves the better behaved log-sum-exp.
+            excess = np.log(gradient[0])
+            gradient /= gradient[0]
+            scores -= excess
+            x = x.copy()
+            x[0] -= excess
+            value = 1 - self._pose.mass - x[0] if excess > -600 else np.inf
+        else:
+            totals = sum_blocks(value_and_sums, design.matrix)
+            gradient, value = totals[:-1], totals[-1] - x[0]
+        gradient[0] -= 1
+        return Point(x, value, gradient, scores)
+
+    def hessian(self, point: Point) -> Array:
+        return self._design.gram(self._base * self._pose.link.curvature(point.scores))
+
+    def coarse(self) -> "BalancingOracle | None":
+        rows = sample_rows(*self._features.shape)
+        if rows is None:
+            return None
+        base = self._base[rows]
+        base *= self._pose.mass / base.sum()
+        return BalancingOracle(self._pose, self._features[rows], base, self.kink)
+
+    def answer(self, point: Point, duals: Mapping[str, Any]) -> Answer:
+        pose = self._pose
+        weights = pose.link.ratio(point.scores)
+        weights *= self._base
+        multipliers = pose.coordinates.basis @ point.x[1:]
+        return Answer(pose.scatter(weights), multipliers, {**duals, "total": point.x[0]})
+
+
+def _kink(pose: Pose) -> Kink:
+    if pose.terms is not None:
+        return OwnTerms(pose)
+    if len(pose.coordinates.soft):
+        return WeightedNorm(np.concatenate([[0.0], pose.coordinates.radius]))
+    return Smooth()

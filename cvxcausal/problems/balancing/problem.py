@@ -1,0 +1,340 @@
+"""The balancing problem as users and solvers see it."""
+
+import copy
+from collections.abc import Callable
+from typing import Any, Self
+
+import cvxpy as cp
+import numpy as np
+import pandas as pd
+
+from cvxcausal.errors import InputError
+from cvxcausal.problems.balancing import faces, multipliers, programs
+from cvxcausal.problems.balancing.certificate import audit, scores_of
+from cvxcausal.problems.balancing.divergence import Divergence, Link
+from cvxcausal.problems.balancing.oracle import BalancingOracle
+from cvxcausal.problems.balancing.pose import Pose
+from cvxcausal.problems.base import Answer, Problem, Program
+from cvxcausal.problems.checked import solve_checked
+from cvxcausal.problems.conditioning import column_moments
+from cvxcausal.problems.infeasibility import Feasibility
+from cvxcausal.problems.inputs import (
+    Array,
+    as_matrix,
+    as_shares,
+    as_tolerance,
+    as_vector,
+    label_of,
+    labelled,
+    read_only,
+    require,
+)
+from cvxcausal.problems.results import Certificate, Solution, Stats, frozen_duals
+from cvxcausal.problems.terms import Terms, scatter
+
+
+class Balancing(Problem):
+    """Minimise ``sum q f(w / q)`` subject to ``|C'w - m| <= tolerance`` and ``sum w = 1``.
+
+    The Lagrangian is ``sum q f(w / q) - theta'(C - m)'w - nu (sum w - 1)``, so that ``theta[j]`` is
+    the derivative of the optimal value in ``m[j]``. A subclass sets `divergence`, which is ``f``.
+
+    Parameters
+    ----------
+    features : array_like or DataFrame of shape (n, p)
+        ``C``. A float64 array is not copied, so leave it unchanged while the problem is in use.
+    target : array_like, Series or mapping of length p
+        ``m``. This and the other vectors are matched by label where both sides have labels.
+    base_weights : array_like or Series of length n, optional
+        ``q``, on any scale. A row with base weight 0 gets weight 0.
+    tolerance : float or array_like of length p
+        In the features' raw units. ``inf`` frees a term.
+    bounds : (float, float), default (0, inf)
+        Limits on ``w / q``, with both summing to 1.
+    constraints, penalty : callable, optional
+        Functions of ``v`` that return cvxpy constraints (a list, or a dict to name them) and a
+        convex scalar. ``v.weights`` is ``w`` and ``v.imbalance`` is ``C'w - m`` in SDs;
+        ``v.base_weights`` and ``v.names`` are constants. They add to `tolerance`, so pass
+        ``tolerance=np.inf`` to leave the imbalance to them.
+    divergence : Divergence, optional
+        In place of the class's own.
+    names : sequence of length p, optional
+        What messages call the terms. By default, the features' columns.
+    scale : array_like of length p, optional
+        The SDs for ``v.imbalance``, the certificate and `min_tolerance`. By default, the features'
+        own under the base weights, and 1 for a constant.
+    """
+
+    divergence: Divergence
+
+    def __init__(
+        self,
+        features: Any,
+        target: Any,
+        base_weights: Any = None,
+        tolerance: Any = 0.0,
+        bounds: tuple[float | None, float | None] | None = None,
+        constraints: Callable[[Any], Any] | None = None,
+        penalty: Callable[[Any], Any] | None = None,
+        *,
+        divergence: Divergence | None = None,
+        names: Any = None,
+        scale: Any = None,
+    ) -> None:
+        self.divergence = divergence or getattr(self, "divergence", None)  # type: ignore[assignment]
+        if not isinstance(self.divergence, Divergence):
+            raise InputError(
+                f"divergence is {self.divergence!r}. Pass an instance of a Divergence subclass, or "
+                "use EntropyBalancing, QuadraticBalancing or LikelihoodBalancing."
+            )
+        table = as_matrix(features, "features")
+        n_rows, n_terms = table.values.shape
+        self._names = table.columns if names is None else names
+        if names is not None and len(names) != n_terms:
+            raise InputError(f"names has {len(names)} entries for {n_terms} terms. Give one each.")
+        base = as_shares(base_weights, "base_weights", n_rows, table.rows)
+        target = as_vector(target, "target", n_terms, table.columns)
+        tolerance = as_tolerance(tolerance, n_terms, table.columns)
+        moments = column_moments(table, base, "features")
+        if moments.constant.any():  # a constant's mean, computed elsewhere, is off by rounding
+            same = moments.constant & (np.abs(target - moments.mean) <= 1e-12 * np.abs(target))
+            target[same] = moments.mean[same]
+        if scale is not None:
+            scale = as_vector(scale, "scale", n_terms, table.columns)
+            require(scale > 0, scale, "scale", "Every SD must be positive.", table.columns)
+        terms = None
+        if constraints is not None or penalty is not None:
+            sizes = {"weights": n_rows, "imbalance": n_terms}
+            listed = list(range(n_terms) if self._names is None else self._names)
+            terms = Terms(constraints, penalty, sizes, base_weights=base, names=listed)
+        scale = read_only(moments.spread if scale is None else scale)
+        link = Link(self.divergence, bounds)
+        pose = Pose(
+            table, table.values, base, read_only(target), tolerance, scale, moments, link, terms
+        )
+        self._base = base
+        self._pose = pose if base_weights is None or base.all() else pose.keeping(base > 0)
+
+    @property
+    def features(self) -> Array:
+        """``C``, of shape (n, p)."""
+        return self._pose.table.values
+
+    @property
+    def target(self) -> Array:
+        """``m``."""
+        return self._pose.target
+
+    @property
+    def base_weights(self) -> Array:
+        """``q``, summing to 1."""
+        return self._base
+
+    @property
+    def tolerance(self) -> Array:
+        """Each term's tolerance, in raw units."""
+        return self._pose.tolerance
+
+    @property
+    def bounds(self) -> tuple[float, float]:
+        """The limits on ``w / q``."""
+        return self._pose.link.low, self._pose.link.high
+
+    @property
+    def scale(self) -> Array:
+        """The SD in which each term's imbalance is reported."""
+        return self._pose.scale
+
+    @property
+    def names(self) -> pd.Index | None:
+        """The terms' names, if they have any."""
+        return None if self._names is None else pd.Index(self._names, tupleize_cols=False)
+
+    @property
+    def terms(self) -> Terms | None:
+        """The user's own constraints and penalty, if any."""
+        return self._pose.terms
+
+    def __repr__(self) -> str:
+        return "{}({:,} rows, {:,} terms)".format(type(self).__name__, *self.features.shape)
+
+    def with_tolerance(self, tolerance: Any) -> Self:
+        """The same problem with another tolerance, without reading the data again."""
+        tolerance = as_tolerance(tolerance, len(self.target), self._pose.table.columns)
+        return self._posed(self._pose.with_tolerance(tolerance))
+
+    def refusal(self, route: str) -> str | None:
+        if self.terms is not None and route == "dual":
+            return "no explicit dual program exists with your own terms; use the primal form"
+        if self.terms is not None and self.terms.on_weights and route == "oracle":
+            return "terms on v.weights need a conic solver"
+        return None
+
+    def primal(self, conditioning: bool = True) -> Program:
+        return programs.primal(self._pose, conditioning)
+
+    def dual(self, conditioning: bool = True) -> Program:
+        self._require("dual")
+        return programs.dual(self._pose, conditioning)
+
+    def oracle(self) -> BalancingOracle:
+        self._require("oracle")
+        return BalancingOracle(self._pose, self._pose.features, self._pose.base)
+
+    def presolved(self) -> Self:
+        pose = self._pose
+        while (narrower := faces.single_term_face(pose)) is not None:
+            pose = narrower
+        return self._posed(pose)
+
+    def narrowed(self, weights: Array | None) -> Self | None:
+        pose = faces.general_face(self._pose, weights)
+        return None if pose is None else self._posed(pose)
+
+    def _posed(self, pose: Pose) -> Self:
+        if pose is self._pose:
+            return self
+        other = copy.copy(self)
+        other._pose = pose
+        return other
+
+    def curvature(self, weights: Any) -> Array:
+        """The derivative of each weight in its row's score ``nu + theta'(x - m)``.
+
+        It is zero where a bound holds the weight. Influence functions are built from it.
+        """
+        pose = self._pose
+        weights = as_vector(weights, "weights", len(self._base), pose.table.rows)
+        return pose.scatter(multipliers.curvature(pose, pose.gather(weights)))
+
+    def certify(self, weights: Any, multipliers: Any = None, accuracy: float = 1e-6) -> Certificate:
+        table = self._pose.table
+        weights = as_vector(weights, "weights", len(self._base), table.rows)
+        if multipliers is not None:
+            multipliers = as_vector(multipliers, "multipliers", len(self.target), table.columns)
+        with np.errstate(all="ignore"):
+            problem = self.presolved()
+            while (narrower := problem.narrowed(weights)) is not None:
+                problem = narrower
+            theta, prices = problem._dual_point(Answer(weights, multipliers))
+            return audit(problem._pose, weights, theta, accuracy, None, prices)[0]
+
+    def _dual_point(self, answer: Answer) -> tuple[Array, Array | None]:
+        """An answer's multipliers and row prices, found afresh where it has none."""
+        pose, theta, prices = self._pose, answer.multipliers, answer.duals.get("row_prices")
+        if pose.terms is not None and pose.terms.on_weights:
+            if prices is None:
+                program = self.primal()
+                if not np.isfinite(solve_checked(program.cvxpy).error):
+                    return np.zeros(len(pose.target)), np.zeros(len(pose.base))
+                solved = program.answer()
+                theta = solved.multipliers if theta is None else theta
+                prices = solved.duals["row_prices"]
+            prices = pose.gather(prices)
+        if theta is None:
+            theta = multipliers.inferred(pose, pose.gather(answer.weights))
+        return theta, prices
+
+    def solution(self, answer: Answer, stats: Stats, accuracy: float) -> Solution:
+        pose, link = self._pose, self._pose.link
+        weights = _cleaned(answer.weights, self._base, link, accuracy)
+        theta, prices = self._dual_point(answer)
+        theta, unique = multipliers.canonical(pose, pose.gather(weights), theta)
+        certificate, nu = audit(pose, weights, theta, accuracy, answer.duals.get("total"), prices)
+
+        duals = {**answer.duals, "total": nu}
+        if link.has_low or link.has_high:
+            scores = nu + scores_of(pose, theta, prices)
+            duals["lower"] = pose.scatter((link.low_score - scores).clip(0))
+            duals["upper"] = pose.scatter((scores - link.high_score).clip(0))
+        for name in duals.keys() & {"lower", "upper", "row_prices"}:
+            duals[name] = labelled(duals[name], pose.table.rows, name)
+        theta = multipliers.off_the_faces(pose, theta, nu)
+        duals["balance"] = labelled(theta, pose.table.columns, "multipliers")
+        boundary = self._boundary_terms()
+        attained = not boundary or bool(np.isfinite(link.score(0.0)))
+        return Solution(
+            labelled(weights, pose.table.rows, "weights"),
+            duals["balance"],
+            frozen_duals(duals),
+            certificate,
+            stats,
+            multipliers_unique=unique,
+            dual_attained=attained,
+            boundary_terms=boundary,
+            notes=self._notes(unique, attained, boundary),
+        )
+
+    def _boundary_terms(self) -> tuple[Any, ...]:
+        if not self._pose.faces:
+            return ()
+        sizes = np.abs([face.direction for face in self._pose.faces]) * self._pose.moments.spread
+        names = self.names
+        return tuple(label_of(names, term) for term in np.flatnonzero((sizes > 1e-6).any(axis=0)))
+
+    def _notes(self, unique: bool, attained: bool, boundary: tuple[Any, ...]) -> tuple[str, ...]:
+        notes = []
+        if boundary:
+            count = sum(len(face.dropped) for face in self._pose.faces)
+            notes.append(
+                f"The target is on the boundary of the hull along {list(boundary)}, so {count:,} "
+                "rows get weight 0"
+                + ("." if attained else " and the dual optimum is not attained.")
+            )
+        elif not unique:
+            notes.append(
+                "Terms are collinear, so the multipliers are not unique: these are the "
+                "least in norm on the standardised scale."
+            )
+        if self.terms is not None and not self.terms.on_weights and not self.tolerance.any():
+            notes.append(
+                "tolerance=0 balances every term exactly, so your terms on v.imbalance "
+                "change nothing. Pass tolerance=np.inf to leave the imbalance to them."
+            )
+        return tuple(notes)
+
+    def _feasibility(self) -> Feasibility:
+        pose, keep = self._pose, self._base > 0
+        features = self.features if keep.all() else self.features[keep]
+        return Feasibility(
+            features,
+            self._base[keep],
+            pose.target,
+            pose.tolerance,
+            pose.scale,
+            self.bounds,
+            self.names,
+            pose.table.columns,
+        )
+
+    def min_tolerance(self) -> float:
+        """The smallest tolerance in SDs, the same for every term that is not free, that solves.
+
+        It is rounded up, is 0 if exact balance is possible, and ignores the user's own constraints.
+        """
+        return self._feasibility().min_tolerance()
+
+    def check_feasible(self) -> None:
+        terms = self.terms
+        if terms is None or not terms.constrains:
+            return self._feasibility().check()
+
+        def rules(weights: cp.Expression, imbalance: cp.Expression) -> list[cp.Constraint]:
+            size, rows = len(self._base), np.flatnonzero(self._base)
+            weights = scatter(weights, rows, size) if terms.on_weights else cp.Variable(size)
+            return list(terms.express(weights=weights, imbalance=imbalance).constraints.values())
+
+        return self._feasibility().check(rules, by_row=terms.on_weights)
+
+
+def _cleaned(weights: Array, base: Array, link: Link, accuracy: float) -> Array:
+    """Restore the sum and the bounds, if that moves no more than rounding noise."""
+    total = weights.sum()
+    if 1e-14 < abs(total - 1) <= accuracy:
+        weights = weights / total
+    if link.has_high or link.low > 0 or (link.low > -np.inf and weights.min() < 0):
+        high = link.high * base if link.has_high else None
+        clipped = weights.clip(None if link.low == -np.inf else link.low * base, high)
+        if np.abs(clipped - weights).sum() <= accuracy:
+            return clipped
+    return weights

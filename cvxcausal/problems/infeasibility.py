@@ -1,0 +1,181 @@
+"""Short proofs of infeasibility, in the user's terms."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+
+from cvxcausal.errors import InfeasibleError
+from cvxcausal.problems.inputs import Array, label_of, labelled
+from cvxcausal.problems.reach import PROOF_MARGIN, Reach, Rules
+
+_MOST_NAMED = 8
+
+
+@dataclass(frozen=True, eq=False)
+class Feasibility:
+    """Can weights bring the means of `features` within `tolerance` of `target`?
+
+    `names` label terms in messages and `labels` in results; `unit` is what a row is called.
+    """
+
+    features: Array
+    base: Array
+    target: Array
+    tolerance: Array
+    scale: Array
+    bounds: tuple[float, float]
+    names: pd.Index | None
+    labels: pd.Index | None
+    unit: str = "row"
+
+    @cached_property
+    def _held(self) -> Array:
+        return np.flatnonzero(np.isfinite(self.tolerance))
+
+    @cached_property
+    def _reach(self) -> Reach:
+        points = np.subtract(self.features, self.target, order="C")
+        points /= self.scale
+        return Reach(points, self.base, self.tolerance / self.scale, *self.bounds)
+
+    @cached_property
+    def _held_reach(self) -> Reach:
+        return self._reach if len(self._held) == len(self.scale) else self._reach.on(self._held)
+
+    def min_tolerance(self) -> float:
+        """The least common tolerance in SDs that has a solution, rounded up."""
+        if not len(self._held):
+            return 0.0
+        exact = replace(self._held_reach, radius=np.zeros(len(self._held)))
+        least = exact.distance(precision=2e-4).upper
+        if least <= PROOF_MARGIN or np.isinf(least):
+            return 0.0 if least <= PROOF_MARGIN else least
+        # At the minimum itself the multipliers are infinite, so leave a little room.
+        roomy = least + max(1e-3 * least, 1e-7)
+        digits = 3 - math.floor(math.log10(roomy))
+        return math.ceil(roomy * 10**digits) / 10**digits
+
+    def check(self, rules: Rules | None = None, by_row: bool = False) -> None:
+        """Raise an InfeasibleError if there is a proof; `rules` are the user's constraints."""
+        found = self._proof() if len(self._held) else None
+        if found is not None:
+            held_direction, reason, cause = found
+            direction = np.zeros(len(self.scale))
+            direction[self._held] = held_direction
+            if rules:
+                raise self._error(direction, reason, "Raise the tolerance.", cause, None)
+            least = self.min_tolerance()
+            remedy = (
+                f"The smallest tolerance with a solution is {least:g} SD on every term: pass this "
+                f"error's min_tolerance as tolerance, or "
+                + ("widen the bounds." if cause == "bounds" else "drop or coarsen the terms named.")
+            )
+            raise self._error(direction, reason, remedy, cause, least)
+        if rules:
+            distance = self._reach.distance(rules=rules, by_row=by_row)
+            if distance.proved:
+                reason = "No weights meet your constraints together with the problem's own."
+                remedy = "Without your constraints there is a solution, so relax them."
+                raise self._error(distance.direction, reason, remedy, "constraints", None)
+
+    def _proof(self) -> tuple[Array, str, str] | None:
+        bounded = self._held_reach
+        free = replace(bounded, low=0.0 if bounded.low >= 0 else -np.inf, high=np.inf)
+        if free.low == 0 and (single := self._single_terms(free)):
+            return single
+        candidates = {"target": free}
+        if (free.low, free.high) != (bounded.low, bounded.high):
+            candidates["bounds"] = bounded
+        for cause, reach in candidates.items():
+            distance = reach.distance()
+            if distance.proved:
+                direction = _pruned(reach, distance.direction)
+                return direction, self._combination(direction, cause), cause
+        return None
+
+    def _single_terms(self, reach: Reach) -> tuple[Array, str, str] | None:
+        lowest, highest = reach.points.min(axis=0), reach.points.max(axis=0)
+        excess = np.maximum(lowest, -highest) - reach.radius
+        beyond = np.argsort(-excess)[: np.count_nonzero(excess > PROOF_MARGIN)]
+        if not len(beyond):
+            return None
+        direction = np.zeros(len(excess))
+        direction[beyond] = np.sign(lowest[beyond])
+        sentences = []
+        for place in beyond[:_MOST_NAMED]:
+            term = self._held[place]
+            column = self.features[:, term]
+            side, edge = ("low", column.min()) if lowest[place] > 0 else ("high", column.max())
+            sentences.append(
+                f"No {self.unit} has {self._name(term)} as {side} as the target "
+                f"{self.target[term]:.8g}; the {side}est is {edge:.8g}."
+            )
+        if len(beyond) > _MOST_NAMED:
+            sentences.append(f"The same goes for {len(beyond) - _MOST_NAMED} more terms.")
+        return direction, " ".join(sentences), "target"
+
+    def _combination(self, direction: Array, cause: str) -> str:
+        order = _by_size(direction)
+        shares = direction / np.abs(direction).max()
+        formula = " ".join(
+            f"{shares[place]:+.3g} {self._name(self._held[place])}" for place in order[:_MOST_NAMED]
+        )
+        if len(order) > _MOST_NAMED:
+            formula += f" and {len(order) - _MOST_NAMED} smaller terms"
+        if cause == "bounds":
+            return (
+                "The bounds are the cause: without them there is a solution. Within them, the "
+                f"weighted mean of {formula} (in SDs) stays above the target's."
+            )
+        return (
+            f"The target is out of reach of these terms together: on every {self.unit}, "
+            f"{formula} (in SDs) is above its value at the target."
+        )
+
+    def _name(self, term: int) -> str:
+        return f"column {term}" if self.names is None else repr(label_of(self.names, term))
+
+    def _error(
+        self, direction: Array, reason: str, remedy: str, cause: str, least: float | None
+    ) -> InfeasibleError:
+        tolerance = None
+        if least is not None:
+            raw = np.where(np.isfinite(self.tolerance), least * self.scale, np.inf)
+            tolerance = labelled(raw, self.labels, "min_tolerance")
+        terms = tuple(label_of(self.names, term) for term in _by_size(direction))
+        proof = labelled(direction / self.scale, self.labels, "direction")
+        return InfeasibleError(f"{reason} {remedy}", proof, tolerance, terms, cause, reason)
+
+
+def _by_size(direction: Array) -> Array:
+    return np.argsort(-np.abs(direction), kind="stable")[: np.count_nonzero(direction)]
+
+
+def _pruned(reach: Reach, direction: Array) -> Array:
+    """Find a proof on fewer terms: the shortest run of the largest, less any that it can spare."""
+
+    def proof_on(terms: Array) -> Array | None:
+        distance = reach.on(terms).distance()
+        if not distance.proved:
+            return None
+        shorter = np.zeros(len(direction))
+        shorter[terms] = distance.direction
+        return shorter
+
+    order = _by_size(direction)
+    fails, works = 0, min(len(order), 2 * _MOST_NAMED + 1)  # longer proofs are unreadable anyway
+    while works - fails > 1:
+        size = (fails + works) // 2
+        if (shorter := proof_on(order[:size])) is None:
+            fails = size
+        else:
+            works, direction = size, shorter
+    if np.count_nonzero(direction) <= _MOST_NAMED:
+        for term in _by_size(direction)[::-1]:
+            rest = np.setdiff1d(np.flatnonzero(direction), term)
+            if direction[term] and len(rest) and (shorter := proof_on(rest)) is not None:
+                direction = shorter
+    return direction

@@ -1,0 +1,105 @@
+"""The nonsmooth parts of problems, and the step that minimises a quadratic model against each."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cvxcausal.problems.inputs import Array
+
+
+class Step(NamedTuple):
+    """Where a model is least, with the kink's value, a subgradient and named duals there."""
+
+    x: Array
+    value: float
+    subgradient: Array | float
+    duals: Mapping[str, Any]
+
+
+class Kink(ABC):
+    """A convex function ``h`` that need not be smooth."""
+
+    #: The residual below which its steps are noise.
+    resolution = 0.0
+
+    @abstractmethod
+    def step(self, x: Array, gradient: Array, hessian: Array) -> Step | None:
+        """Minimise ``gradient'd + d'hessian d / 2 + h(x + d)``; None if that fails."""
+
+
+class Smooth(Kink):
+    """No kink at all: the step is Newton's."""
+
+    def step(self, x: Array, gradient: Array, hessian: Array) -> Step:
+        return Step(x - np.linalg.solve(hessian, gradient), 0.0, 0.0, {})
+
+
+class WeightedNorm(Kink):
+    """``radius'|x|``, which is what a box of tolerances becomes in the dual."""
+
+    def __init__(self, radius: Array) -> None:
+        self.radius = radius
+
+    def step(self, x: Array, gradient: Array, hessian: Array) -> Step:
+        end = _active_set(x, gradient, hessian, x, self.radius, self.radius, keep_sum=False)
+        return Step(end, self.radius @ np.abs(end), -gradient - hessian @ (end - x), {})
+
+
+class Simplex(Kink):
+    """The constraint ``x >= 0, sum(x) == 1``."""
+
+    def step(self, x: Array, gradient: Array, hessian: Array) -> Step:
+        # Coordinates enter in bulk but leave singly, so a large support is best rebuilt.
+        start = x if np.count_nonzero(x) <= 32 else np.eye(1, len(x), gradient.argmin())[0]
+        free, barred = np.zeros(len(x)), np.full(len(x), np.inf)
+        end = _active_set(x, gradient, hessian, start, free, barred, keep_sum=True)
+        return Step(end / end.sum(), 0.0, -gradient - hessian @ (end - x), {})
+
+
+def _active_set(
+    x: Array, gradient: Array, hessian: Array, start: Array, up: Array, down: Array, keep_sum: bool
+) -> Array:
+    """Minimise the model at `x` plus ``up'max(z, 0) + down'max(-z, 0)`` over z, from `start`.
+
+    With the signs fixed the problem is a linear system. Coordinates that would change sign stop at
+    zero and leave; at the optimum for those signs, every coordinate that gains by moving enters.
+    """
+    z = start.copy()
+    unkinked = (up == 0) & (down == 0)
+    sign = np.where(unkinked, 0.0, np.sign(z))
+    visited = set()
+    for _ in range(20 * len(z) + 20):
+        moving = unkinked | (sign != 0)
+        index = np.flatnonzero(moving)
+        slope = gradient + hessian @ (z - x) + np.where(sign > 0, up, np.where(sign < 0, -down, 0))
+        system, price = hessian[index[:, None], index], 0.0
+        if keep_sum:
+            bordered = np.ones((len(index) + 1, len(index) + 1))
+            bordered[:-1, :-1], bordered[-1, -1] = system, 0.0
+            solved = np.linalg.solve(bordered, np.append(-slope[index], 0.0))
+            move, price = solved[:-1], solved[-1]
+        else:
+            move = np.linalg.solve(system, -slope[index])
+        crossing = sign[index] * (z[index] + move) < 0
+        if crossing.any():
+            fractions = -z[index][crossing] / move[crossing]
+            z[index] += fractions.min() * move
+            stopped = index[crossing][fractions == fractions.min()]
+            z[stopped] = sign[stopped] = 0.0
+            continue
+        z[index] += move
+        slope = gradient + hessian @ (z - x) + price
+        rising, falling = ~moving & (-slope > up + 1e-14), ~moving & (slope > down + 1e-14)
+        if not (rising.any() or falling.any()) or sign.tobytes() in visited:
+            break  # only rounding can bring the same signs back
+        visited.add(sign.tobytes())
+        sign[rising], sign[falling] = 1.0, -1.0
+    return z
+
+
+def square_root(hessian: Array) -> Array:
+    """``R`` with ``RR' = hessian``, also where rounding has made it slightly indefinite."""
+    values, vectors = np.linalg.eigh(hessian)
+    return vectors * np.sqrt(values.clip(0))

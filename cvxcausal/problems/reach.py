@@ -1,0 +1,128 @@
+"""How near weighted means can come to a target: a linear program that scales to millions of rows."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import cvxpy as cp
+import numpy as np
+from scipy import sparse
+
+from cvxcausal.problems.checked import solve_checked
+from cvxcausal.problems.inputs import Array
+
+#: A proof must hold by this many SDs, so that rounding cannot undo it.
+PROOF_MARGIN = 1e-10
+
+Rules = Callable[[cp.Expression, cp.Expression], list[cp.Constraint]]
+
+
+class Distance(NamedTuple):
+    """Bounds on how far balance is out of reach, and the direction that proves the lower one."""
+
+    lower: float
+    upper: float
+    direction: Array
+
+    @property
+    def proved(self) -> bool:
+        """Whether no weights meet the constraints."""
+        return self.lower > PROOF_MARGIN
+
+
+@dataclass(frozen=True, eq=False)
+class Reach:
+    """The imbalances ``points'w`` that weights with ``low <= w / base <= high`` can attain.
+
+    `points` are rows less the target, in SDs; `radius` is each term's tolerance in SDs.
+    """
+
+    points: Array
+    base: Array
+    radius: Array
+    low: float = 0.0
+    high: float = np.inf
+
+    def on(self, terms: Array | list[int]) -> "Reach":
+        """The same question about fewer terms."""
+        return replace(self, points=self.points.take(terms, axis=1), radius=self.radius[terms])
+
+    def least_mean(self, scores: Array, pivot: float) -> float:
+        """A lower bound on the weighted mean of `scores`, tight at the best `pivot`."""
+        if np.isinf(self.low) and np.isinf(self.high):
+            return scores.min() if np.ptp(scores) <= 1e-7 * abs(scores[0]) else -np.inf
+        if np.isinf(self.high):
+            return scores.min() + self.low * (self.base @ scores - scores.min())
+        if np.isinf(self.low):
+            return scores.max() + self.high * (self.base @ scores - scores.max())
+        excess = scores - pivot
+        return pivot + self.base @ (excess * np.where(excess < 0, self.high, self.low))
+
+    def distance(
+        self, precision: float = np.inf, rules: Rules | None = None, by_row: bool = False
+    ) -> Distance:
+        """Bound the least sup-norm distance from an attainable imbalance to an allowed one.
+
+        Rows are pooled into groups that share a ratio ``w / base``, which keeps the program small
+        and gives an upper bound. Its multipliers price every row, which gives a lower bound and
+        shows which groups to split. With no `precision`, stop as soon as the sign is known.
+        `rules` further constrain the imbalance and, if `by_row`, the weights.
+        """
+        n_rows, n_terms = self.points.shape
+        groups = np.arange(n_rows) if by_row or n_rows <= 1000 else np.zeros(n_rows, np.intp)
+        best = Distance(-np.inf, np.inf, np.zeros(n_terms))
+        for _ in range(100):
+            pooled = self._pooled(groups, rules)
+            if isinstance(pooled, Distance):
+                return pooled if pooled.proved else best
+            upper, direction, pivot, allowed = pooled
+            scores = self.points @ direction
+            lower = upper - 1e-8 if by_row else self.least_mean(scores, pivot) - allowed
+            best = Distance(lower, upper, direction) if lower > best.lower else best
+            best = best._replace(upper=upper)
+            if upper <= PROOF_MARGIN or (best.proved and upper <= best.lower * (1 + precision)):
+                break
+            before, groups = groups.max(), self._split(groups, scores - pivot)
+            if groups.max() == before:
+                break
+        return best
+
+    def _pooled(
+        self, groups: Array, rules: Rules | None
+    ) -> tuple[float, Array, float, float] | Distance:
+        n_rows, n_terms = self.points.shape
+        mass = np.bincount(groups, self.base)
+        pooling = sparse.csc_array((self.base / mass[groups], groups, np.arange(n_rows + 1)))
+        means = pooling @ self.points
+        weights = cp.Variable(len(mass), bounds=[self.low * mass, self.high * mass])
+        allowed = cp.Variable(n_terms, bounds=[-self.radius, self.radius])
+        attained, distance = cp.Variable(n_terms), cp.Variable(nonneg=True)
+        total, link = cp.sum(weights) == 1, means.T @ weights == attained
+        near = [attained - allowed <= distance, allowed - attained <= distance]
+        extra = rules(weights, allowed) if rules else []
+        program = cp.Problem(cp.Minimize(distance), [total, link, *near, *extra])
+        if rules:
+            verdict = solve_checked(program)
+            if not verdict.error <= 1e-8:
+                return Distance(
+                    np.inf if verdict.infeasible else -np.inf, np.inf, np.zeros(n_terms)
+                )
+        else:
+            # A vertex of the dual uses few terms, which makes a readable proof.
+            tight = {"primal_feasibility_tolerance": 1e-10, "dual_feasibility_tolerance": 1e-10}
+            try:
+                program.solve(cp.HIGHS, presolve="off", **tight)
+            except (cp.SolverError, ValueError):
+                return Distance(-np.inf, np.inf, np.zeros(n_terms))
+        direction = np.where(np.abs(link.dual_value) > 1e-11, link.dual_value, 0.0)
+        upper = np.abs(means.T @ weights.value - allowed.value).max()
+        most = direction @ allowed.value + 1e-8 if rules else self.radius @ np.abs(direction)
+        return upper, direction, -float(total.dual_value), most
+
+    def _split(self, groups: Array, gain: Array) -> Array:
+        """Part the rows that want more weight from the rest; the keenest each go alone."""
+        groups = 2 * groups + (gain < 0)
+        if self.high * self.base.max() > 1e-3:
+            count = min(10 * self.points.shape[1] + 50, len(gain) - 1)
+            groups[np.argpartition(gain, count)[:count]] = groups.max() + 1 + np.arange(count)
+        return (np.cumsum(np.bincount(groups) > 0) - 1)[groups]

@@ -1,0 +1,218 @@
+"""What a solve returns: the solution, its certificate and the solver's statistics."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import numpy as np
+import pandas as pd
+
+from cvxcausal.problems.inputs import read_only
+
+Value = TypeVar("Value")
+
+
+class FrozenMapping(Mapping[str, Value]):
+    """A mapping that cannot change and, unlike ``MappingProxyType``, pickles."""
+
+    def __init__(self, items: Mapping[str, Value]) -> None:
+        self._items = dict(items)
+
+    def __getitem__(self, key: str) -> Value:
+        return self._items[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._items)
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def __repr__(self) -> str:
+        return repr(self._items)
+
+
+def frozen_duals(duals: Mapping[str, Any]) -> FrozenMapping[Any]:
+    """Named multipliers as floats and read-only arrays."""
+
+    def frozen(value: Any) -> Any:
+        if isinstance(value, np.ndarray | np.floating):
+            return (
+                read_only(value) if isinstance(value, np.ndarray) and value.ndim else float(value)
+            )
+        return value
+
+    return FrozenMapping({name: frozen(value) for name, value in duals.items()})
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Certificate:
+    """How far weights are from feasible and optimal, measured in NumPy on the original data.
+
+    Attributes
+    ----------
+    accuracy : float
+        The accuracy that was asked for.
+    objective : float
+        The objective at the weights, the user's penalty included.
+    duality_gap : float
+        The objective less a lower bound on its minimum. It can be slightly negative, since the
+        weights are feasible only up to the residuals.
+    imbalance : ndarray, Series or None
+        Weighted mean minus target for each term, in SDs. None if the problem has no features.
+    residuals, limits : mapping of str to float
+        The KKT residuals by name, and the most that each may be.
+    """
+
+    accuracy: float
+    objective: float
+    duality_gap: float
+    imbalance: Any
+    residuals: Mapping[str, float]
+    limits: Mapping[str, float]
+
+    @classmethod
+    def judge(
+        cls,
+        accuracy: float,
+        objective: float,
+        duality_gap: float,
+        imbalance: Any,
+        residuals: Mapping[str, float],
+    ) -> "Certificate":
+        """Set each residual's limit from `accuracy`."""
+        residuals = {name: float(size) for name, size in residuals.items()}
+        residuals["gap"] = abs(float(duality_gap)) / max(1.0, abs(float(objective)))
+        limits = dict.fromkeys(residuals, accuracy)
+        # It adds up over all rows, and interior-point solvers resolve it only as sqrt(gap).
+        limits["stationarity"] = 20 * accuracy
+        checks = FrozenMapping(residuals), FrozenMapping(limits)
+        return cls(accuracy, float(objective), float(duality_gap), imbalance, *checks)
+
+    @property
+    def failures(self) -> tuple[str, ...]:
+        """The names of the residuals that are above their limits, or not numbers."""
+        return tuple(name for name, size in self.residuals.items() if not size <= self.limits[name])
+
+    @property
+    def ok(self) -> bool:
+        """Whether the weights are feasible and optimal to the accuracy asked for."""
+        return not self.failures
+
+    @property
+    def max_imbalance(self) -> float | None:
+        """The largest absolute imbalance in SDs, whether or not a tolerance allows it."""
+        return None if self.imbalance is None else float(np.abs(np.asarray(self.imbalance)).max())
+
+    def __repr__(self) -> str:
+        failures = self.failures
+        verdict = f"REFUSED ({', '.join(failures)})" if failures else "ok"
+        lines = [f"Certificate: {verdict} at accuracy {self.accuracy:g}"]
+        if self.imbalance is not None:
+            lines.append(f"  max imbalance  {self.max_imbalance:.1e} SD")
+        lines.append(f"  duality gap    {self.duality_gap:.1e}")
+        label = "KKT residuals"
+        for name, size in self.residuals.items():
+            excess = f"  > {self.limits[name]:g}" if name in failures else ""
+            if name != "gap":
+                lines.append(f"  {label:<15}{name:<16}{size:.1e}{excess}")
+                label = ""
+        return "\n".join(lines)
+
+
+@dataclass(frozen=True)
+class Stats:
+    """What a solver says of its own run. None of it is taken as evidence.
+
+    Attributes
+    ----------
+    solver, form : str
+        The backend, and the form that it worked on.
+    status : str
+        The solver's status, in its own words.
+    iterations : int or None
+        None if the solver does not count them.
+    compile_time, solve_time : float
+        Seconds spent building the solver's input, and in the solver.
+    verdict : str
+        ``"certified"``, ``"refused"`` (by the certificate) or ``"failed"`` (no answer).
+    trace : tuple of float
+        The optimality residual after each iteration, from solvers that record it.
+    attempts : tuple of Stats
+        Every run that the call made, this one last.
+    """
+
+    solver: str
+    form: str
+    status: str
+    iterations: int | None = None
+    compile_time: float = 0.0
+    solve_time: float = 0.0
+    verdict: str = "failed"
+    trace: tuple[float, ...] = field(default=(), repr=False)
+    attempts: tuple["Stats", ...] = field(default=(), repr=False)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Solution:
+    """Weights, multipliers and the certificate that vouches for them.
+
+    Attributes
+    ----------
+    weights : ndarray or Series
+        They sum to 1: one per row for balancing, one per candidate for stacking.
+    multipliers : ndarray or Series
+        For balancing, the derivative of the optimal value in each term's target, in raw units.
+        For stacking, those of ``weights >= 0``, which are zero for a candidate in use.
+    duals : mapping
+        Every named constraint's multiplier, the user's too.
+    certificate : Certificate
+    stats : Stats
+    multipliers_unique : bool
+        False if terms are collinear. The multipliers are then those of least norm in SDs.
+    dual_attained : bool
+        False if the multipliers run to infinity, as when the target is on the hull's boundary.
+        The finite ones reported give the rows off that boundary a negligible weight.
+    boundary_terms : tuple
+        The terms along which the target is on the boundary.
+    notes : tuple of str
+        Anything unusual about this solution, in words.
+    """
+
+    weights: Any
+    multipliers: Any
+    duals: Mapping[str, Any]
+    certificate: Certificate
+    stats: Stats
+    multipliers_unique: bool = True
+    dual_attained: bool = True
+    boundary_terms: tuple[Any, ...] = ()
+    notes: tuple[str, ...] = ()
+
+    @property
+    def objective(self) -> float:
+        """The optimal value."""
+        return self.certificate.objective
+
+    @property
+    def ess(self) -> float:
+        """The effective number of rows or candidates, ``1 / sum(weights**2)``."""
+        weights = np.asarray(self.weights)
+        return float(1 / (weights @ weights))
+
+    def __repr__(self) -> str:
+        stats = self.stats
+        lines = [
+            f"Solution by {stats.solver} ({stats.form}), {stats.iterations} iterations",
+            f"  objective      {self.objective:.8g}",
+            f"  weights        {_brief(self.weights)}",
+            f"  multipliers    {_brief(self.multipliers)}",
+            repr(self.certificate),
+        ]
+        return "\n".join(lines + [f"Note: {note}" for note in self.notes])
+
+
+def _brief(values: Any, most: int = 6) -> str:
+    shown = [f"{value:.4g}" for value in np.asarray(values)[:most]]
+    if isinstance(values, pd.Series) and values.index.dtype.kind not in "iu":
+        shown = [f"{label}: {text}" for label, text in zip(values.index, shown, strict=False)]
+    return ", ".join(shown) + (f", ... ({len(values):,} in all)" if len(values) > most else "")

@@ -1,0 +1,1 @@
+"""Stacking: the mixture of candidate propensity models with the least loss."""

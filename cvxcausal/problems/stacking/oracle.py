@@ -1,0 +1,110 @@
+"""The loss of a mixture as a smooth function of the candidates' weights."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import cvxpy as cp
+import numpy as np
+
+from cvxcausal.problems.base import Answer, Oracle, Point
+from cvxcausal.problems.blocks import gram, hessian_cost, sample_rows, sum_blocks
+from cvxcausal.problems.inputs import Array, as_vector
+from cvxcausal.problems.proximal import Kink, Simplex
+from cvxcausal.problems.results import Solution
+
+
+class Rows(NamedTuple):
+    """The loss is ``offset + shares @ loss((matrix - anchor[:, None]) @ w)``.
+
+    Keeping `anchor` apart lets `matrix` be the user's own predictions, uncopied.
+    """
+
+    matrix: Array
+    anchor: Array
+    shares: Array
+    offset: float = 0.0
+
+
+class Loss(ABC):
+    """A convex loss of one score per row. Every method works elementwise."""
+
+    @abstractmethod
+    def expression(self, score: cp.Expression) -> cp.Expression:
+        """The loss, convex by the DCP rules."""
+
+    @abstractmethod
+    def dual_expression(self, price: cp.Expression) -> cp.Expression:
+        """``min_s (loss(s) + price * s)``, concave by the DCP rules."""
+
+    @abstractmethod
+    def value_and_slope(self, score: Array) -> tuple[Array, Array]:
+        """The loss and its derivative."""
+
+    @abstractmethod
+    def curvature(self, score: Array) -> Array:
+        """The second derivative."""
+
+    def explicit(self, rows: Rows, conditioning: bool) -> tuple[Array, float]:
+        """The matrix and the constant that cvxpy programs use."""
+        return rows.matrix - rows.anchor[:, None], rows.offset
+
+    def gap(self, linear_gap: float) -> float:
+        """A bound on the excess loss, given the one that the loss's tangent plane implies."""
+        return linear_gap
+
+
+class StackingOracle(Oracle):
+    """The mean loss on the simplex."""
+
+    form = "primal"
+
+    def __init__(self, rows: Rows, loss: Loss, kink: Kink) -> None:
+        self._rows, self._loss, self.kink = rows, loss, kink
+        self.hessian_cost = hessian_cost(rows.matrix)
+
+    def start(self, guess: Any = None) -> tuple[Array, float]:
+        size = self._rows.matrix.shape[1]
+        x = np.full(size, 1 / size)
+        if guess is not None:
+            guess = guess.weights if isinstance(guess, Solution) else guess
+            x = as_vector(guess, "start", size)
+        elif isinstance(self.kink, Simplex):
+            return x, 0.0
+        inside = np.full(size, 1 / size)
+        step = self.kink.step(inside, inside - x, np.eye(size))  # the nearest feasible point
+        return (x, np.inf) if step is None else (step.x, step.value)
+
+    def evaluate(self, x: Array) -> Point:
+        matrix, anchor, shares, offset = self._rows
+        scores = np.empty(len(shares))
+
+        def sums(rows: slice) -> Array:
+            score = np.matmul(matrix[rows], x, out=scores[rows])
+            score -= anchor[rows]
+            value, slope = self._loss.value_and_slope(score)
+            slope *= shares[rows]
+            return np.append(slope @ matrix[rows] - slope @ anchor[rows], shares[rows] @ value)
+
+        totals = sum_blocks(sums, matrix)
+        return Point(x, totals[-1] + offset, totals[:-1], scores)
+
+    def hessian(self, point: Point) -> Array:
+        matrix, anchor, shares, _ = self._rows
+
+        def block(rows: slice) -> Array:
+            curvature = shares[rows] * self._loss.curvature(point.scores[rows])
+            return gram(matrix[rows] - anchor[rows, None], curvature)
+
+        return sum_blocks(block, matrix)
+
+    def coarse(self) -> "StackingOracle | None":
+        matrix, anchor, shares, offset = self._rows
+        rows = sample_rows(*matrix.shape)
+        if rows is None:
+            return None
+        sample = Rows(matrix[rows], anchor[rows], shares[rows] / shares[rows].sum(), offset)
+        return StackingOracle(sample, self._loss, self.kink)
+
+    def answer(self, point: Point, duals: Mapping[str, Any]) -> Answer:
+        return Answer(point.x, duals.get("nonnegative"), duals)

@@ -1,0 +1,284 @@
+"""What all stacking problems share: inputs, constraints and the certificate."""
+
+from abc import abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+import cvxpy as cp
+import numpy as np
+import pandas as pd
+
+from cvxcausal.errors import InputError
+from cvxcausal.problems.base import Answer, Point, Problem, Program
+from cvxcausal.problems.blocks import sum_blocks
+from cvxcausal.problems.checked import solve_checked
+from cvxcausal.problems.conditioning import column_moments
+from cvxcausal.problems.infeasibility import Feasibility
+from cvxcausal.problems.inputs import (
+    Array,
+    Table,
+    align_rows,
+    as_matrix,
+    as_shares,
+    as_tolerance,
+    as_vector,
+    labelled,
+    require,
+    require_finite,
+)
+from cvxcausal.problems.proximal import Simplex
+from cvxcausal.problems.results import Certificate, Solution, Stats, frozen_duals
+from cvxcausal.problems.stacking import programs
+from cvxcausal.problems.stacking.oracle import Loss, Rows, StackingOracle
+from cvxcausal.problems.stacking.sides import Balance, Sides, SidesKink
+from cvxcausal.problems.terms import Terms
+
+
+class Stacking(Problem):
+    """Minimise the mean loss of a mixture of candidates over the simplex.
+
+    The multipliers are those of ``w >= 0``: how fast the loss would rise if an unused candidate
+    were given weight. A subclass sets `loss` and says how predictions become scores.
+
+    Parameters
+    ----------
+    predictions : array_like or DataFrame of shape (n, k)
+        Each candidate's out-of-fold probability of treatment; 0 and 1 are valid. A float64 array
+        is not copied, so leave it unchanged while the problem is in use.
+    treatment : array_like or Series of length n
+        0 or 1. For more levels, pass ones, with the probabilities of the observed levels.
+    sample_weights : array_like or Series of length n, optional
+    constraints, penalty : callable, optional
+        Functions of ``v`` that return cvxpy constraints (a list, or a dict to name them) and a
+        convex scalar. ``v.weights`` is ``w`` and ``v.names`` lists the candidates. With `features`
+        there is also ``v.imbalance``, in SDs.
+    features : array_like or DataFrame of shape (n, p), optional
+        Terms ``c(X)``, whose overlap-weighted imbalance ``mean((A - P w) c(X))`` the certificate
+        then reports.
+    tolerance : float or array_like of length p, optional
+        A limit on that imbalance, in raw units. ``solution.duals["balance"]`` prices it: the loss
+        falls by its absolute value per unit of tolerance.
+    """
+
+    loss: Loss
+
+    def __init__(
+        self,
+        predictions: Any,
+        treatment: Any,
+        sample_weights: Any = None,
+        constraints: Callable[[Any], Any] | None = None,
+        penalty: Callable[[Any], Any] | None = None,
+        *,
+        features: Any = None,
+        tolerance: Any = None,
+    ) -> None:
+        table = as_matrix(predictions, "predictions")
+        _require_probabilities(table)
+        self.predictions, self._candidates = table.values, table.columns
+        n_rows, n_candidates = table.values.shape
+        treated = as_vector(treatment, "treatment", n_rows, table.rows, finite=False)
+        remedy = "Code it as 1 for treated and 0 for control."
+        require((treated == 0) | (treated == 1), treated, "treatment", remedy, table.rows)
+        shares = as_shares(sample_weights, "sample_weights", n_rows, table.rows)
+
+        self._balance, sizes = None, {"weights": n_candidates}
+        if features is not None:
+            self._balance = _read_balance(table, treated, shares, features, tolerance)
+            sizes["imbalance"] = len(self._balance.scale)
+        elif tolerance is not None:
+            raise InputError("tolerance limits the imbalance of features. Pass features= too.")
+        self.terms = None
+        if constraints is not None or penalty is not None:
+            names = list(range(n_candidates) if table.columns is None else table.columns)
+            self.terms = Terms(constraints, penalty, sizes, names=names)
+
+        keep = slice(None) if sample_weights is None or shares.all() else shares > 0
+        self._rows, self._notes = self._prepare(table.values[keep], treated[keep], shares[keep])
+
+    @abstractmethod
+    def _prepare(
+        self, predictions: Array, treatment: Array, shares: Array
+    ) -> tuple[Rows, tuple[str, ...]]:
+        """The loss's rows, and notes on anything that was done to the predictions."""
+
+    def combine(self, predictions: Any, weights: Any) -> Array:
+        """The stack's probability of treatment, from the candidates' (n, k) `predictions`."""
+        table = as_matrix(predictions, "predictions")
+        weights = as_vector(weights, "weights", table.values.shape[1], table.columns)
+        return self._mix(table.values, weights)
+
+    def _mix(self, predictions: Array, weights: Array) -> Array:
+        return (predictions @ weights).clip(0, 1)
+
+    def __repr__(self) -> str:
+        return "{}({:,} rows, {:,} candidates)".format(type(self).__name__, *self.predictions.shape)
+
+    @property
+    def _on_simplex_alone(self) -> bool:
+        return self.terms is None and (self._balance is None or not len(self._balance.held))
+
+    def _sides(self) -> Sides:
+        return Sides(self.predictions.shape[1], self._balance, self.terms)
+
+    def refusal(self, route: str) -> str | None:
+        if self.terms is not None and route == "dual":
+            return "no explicit dual program exists with your own terms; use the primal form"
+        return None
+
+    def primal(self, conditioning: bool = True) -> Program:
+        return programs.primal(self._rows, self.loss, self._sides(), conditioning)
+
+    def dual(self, conditioning: bool = True) -> Program:
+        self._require("dual")
+        return programs.dual(self._rows, self.loss, self._balance, conditioning)
+
+    def oracle(self) -> StackingOracle:
+        kink = Simplex() if self._on_simplex_alone else SidesKink(self._sides())
+        return StackingOracle(self._rows, self.loss, kink)
+
+    def certify(self, weights: Any, multipliers: Any = None, accuracy: float = 1e-6) -> Certificate:
+        size = self.predictions.shape[1]
+        weights = as_vector(weights, "weights", size, self._candidates)
+        if multipliers is not None:
+            multipliers = as_vector(multipliers, "multipliers", size, self._candidates)
+        with np.errstate(all="ignore"):
+            return self._audit(self._evaluate(weights), multipliers, accuracy)
+
+    def _evaluate(self, weights: Array) -> Point:
+        return StackingOracle(self._rows, self.loss, Simplex()).evaluate(weights)
+
+    def _audit(self, point: Point, multipliers: Array | None, accuracy: float) -> Certificate:
+        """The loss is convex, so it lies above its tangent plane, whose minimum is easy to find."""
+        weights, objective, gradient, _ = point
+        residuals = {"total": abs(weights.sum() - 1), "bounds": max(-weights.min(), 0.0)}
+        if multipliers is not None:
+            residuals["complementarity"] = max(
+                np.abs(weights * multipliers).max(), -multipliers.min()
+            )
+        imbalance = None
+        if (balance := self._balance) is not None:
+            raw = weights @ balance.imbalance
+            residuals["balance"] = ((np.abs(raw) - balance.tolerance) / balance.scale).max(
+                initial=0
+            )
+            imbalance = labelled(raw / balance.scale, balance.labels, "imbalance")
+
+        if not np.isfinite(gradient).all():
+            gap = np.inf
+        elif self._on_simplex_alone:
+            gap = self.loss.gap(max(gradient @ weights - gradient.min(), 0.0))
+            if multipliers is not None:
+                residuals["stationarity"] = np.abs(gradient - gradient.min() - multipliers).max()
+        else:
+            sides = self._sides()
+            # Pricing w >= 0 keeps the bound valid, and spoils it if the prices are too high.
+            slope = gradient if multipliers is None else gradient - multipliers.clip(0)
+            tangent = sides.program(slope @ sides.weights)
+            residuals["own subproblem"], gap = solve_checked(tangent).error, np.inf
+            if np.isfinite(residuals["own subproblem"]):
+                sides.assign(weights)
+                penalty = float(sides.own.penalty.value)
+                residuals["own constraints"] = sides.own.violation()
+                objective, gap = objective + penalty, gradient @ weights + penalty - tangent.value
+        return Certificate.judge(accuracy, objective, gap, imbalance, residuals)
+
+    def solution(self, answer: Answer, stats: Stats, accuracy: float) -> Solution:
+        weights, multipliers = answer.weights, answer.multipliers
+        if abs(weights.sum() - 1) <= accuracy and weights.min() >= -accuracy:
+            weights = np.where(weights < 1e-9, 0.0, weights)
+            weights /= weights.sum()
+        if self.terms is None:
+            weights = _shared_equally(weights, self.predictions)
+        point = self._evaluate(weights)
+        duals = {"total": -(point.gradient @ weights), **answer.duals}
+        if multipliers is None and self._on_simplex_alone:
+            multipliers = point.gradient - point.gradient.min()
+        certificate = self._audit(point, multipliers, accuracy)
+        if multipliers is None:
+            multipliers = np.full(len(weights), np.nan)
+        elif certificate.ok:
+            multipliers = np.where(multipliers < weights, 0.0, multipliers)
+        duals["nonnegative"] = labelled(multipliers, self._candidates, "multipliers")
+        if self._balance is not None:
+            prices = duals.get("balance", np.zeros(len(self._balance.scale)))
+            duals["balance"] = labelled(prices, self._balance.labels, "balance")
+        return Solution(
+            labelled(weights, self._candidates, "weights"),
+            duals["nonnegative"],
+            frozen_duals(duals),
+            certificate,
+            stats,
+            notes=self._notes,
+        )
+
+    def check_feasible(self) -> None:
+        if self._on_simplex_alone:
+            return
+        size, terms = self.predictions.shape[1], self.terms
+        unheld = Balance(np.zeros((size, 1)), np.ones(1), np.full(1, np.inf), None)
+        balance = self._balance or unheld
+
+        def rules(weights: cp.Expression, imbalance: cp.Expression) -> list[cp.Constraint]:
+            assert terms is not None
+            return list(terms.express(weights=weights, imbalance=imbalance).constraints.values())
+
+        Feasibility(
+            balance.imbalance,
+            np.full(size, 1 / size),
+            0 * balance.scale,
+            balance.tolerance,
+            balance.scale,
+            (0.0, np.inf),
+            balance.labels,
+            balance.labels,
+            "candidate's imbalance",
+        ).check(rules if terms and terms.constrains else None, by_row=True)
+
+
+def _require_probabilities(table: Table) -> None:
+    # Read as integers, the doubles in [0, 1] are the lowest: NaN and negatives come after 1.
+    if table.values.view(np.uint64).max() > np.float64(1).view(np.uint64):
+        values, rows, columns = table
+        require_finite(values, "predictions", rows, columns)
+        remedy = "Pass probabilities in [0, 1], not logits or percentages."
+        require((values >= 0) & (values <= 1), values, "predictions", remedy, rows, columns)
+
+
+def _read_balance(
+    predictions: Table, treatment: Array, shares: Array, features: Any, tolerance: Any
+) -> Balance:
+    if isinstance(features, pd.DataFrame | pd.Series) and predictions.rows is not None:
+        features = align_rows(features, predictions.rows, "features")
+    table = as_matrix(features, "features")
+    if len(table.values) != len(shares):
+        raise InputError(
+            f"features has {len(table.values):,} rows and predictions has {len(shares):,}. "
+            "Pass one row per unit in both."
+        )
+    scale = column_moments(table, shares, "features").spread
+    tolerance = as_tolerance(np.inf if tolerance is None else tolerance, len(scale), table.columns)
+
+    def sums(rows: slice) -> Array:
+        residuals = (treatment[rows, None] - predictions.values[rows]) * shares[rows, None]
+        return residuals.T @ table.values[rows]
+
+    return Balance(sum_blocks(sums, table.values), scale, tolerance, table.columns)
+
+
+def _shared_equally(weights: Array, predictions: Array) -> Array:
+    """Average the weights of identical candidates, among which the optimum is indifferent."""
+    glimpse = predictions[:: max(len(predictions) // 64, 1)]
+    groups: dict[bytes, list[list[int]]] = {}
+    for candidate, column in enumerate(glimpse.T + 0.0):
+        alike = groups.setdefault(column.tobytes(), [])
+        for group in alike:
+            if np.array_equal(predictions[:, group[0]], predictions[:, candidate]):
+                group.append(candidate)
+                break
+        else:
+            alike.append([candidate])
+    weights = weights.copy()
+    for group in (group for alike in groups.values() for group in alike if len(group) > 1):
+        weights[group] = weights[group].mean()
+    return weights

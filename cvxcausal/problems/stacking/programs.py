@@ -1,0 +1,50 @@
+"""Stacking as cvxpy programs, each beside the map from its solution to weights and multipliers."""
+
+import cvxpy as cp
+import numpy as np
+
+from cvxcausal.problems.base import Answer, Program
+from cvxcausal.problems.stacking.oracle import Loss, Rows
+from cvxcausal.problems.stacking.sides import Balance, Sides
+
+
+def primal(rows: Rows, loss: Loss, sides: Sides, conditioning: bool) -> Program:
+    """Minimise ``mean loss(M w)`` over the simplex."""
+    matrix, constant = loss.explicit(rows, conditioning)
+    scores, shares = cp.Constant(matrix, name="scores"), cp.Constant(rows.shares, name="shares")
+    objective = shares @ loss.expression(scores @ sides.weights) + constant + sides.own.penalty
+
+    def answer() -> Answer:
+        duals = sides.duals()
+        return Answer(sides.weights.value, duals.get("nonnegative"), duals)
+
+    return Program.of(cp.Minimize(objective), sides.rules, answer)
+
+
+def dual(rows: Rows, loss: Loss, balance: Balance | None, conditioning: bool) -> Program:
+    """Maximise ``mean g(u) - nu`` subject to ``M'u / n <= nu``, where ``g`` is the loss's dual.
+
+    The constraint's multipliers are the weights, and its slacks are the multipliers of ``w >= 0``.
+    """
+    matrix, constant = loss.explicit(rows, conditioning)
+    scores, shares = cp.Constant(matrix, name="scores"), cp.Constant(rows.shares, name="shares")
+    prices, nu = cp.Variable(len(matrix), name="prices"), cp.Variable(name="total")
+    objective = shares @ loss.dual_expression(prices) - nu + constant
+    worth = scores.T @ cp.multiply(shares, prices)
+    theta = None
+    if balance is not None and len(held := balance.held):
+        theta = cp.Variable(len(held), name="balance")
+        worth += (
+            cp.Constant((balance.imbalance / balance.scale)[:, held], name="imbalances") @ theta
+        )
+        objective -= (balance.tolerance / balance.scale)[held] @ cp.abs(theta)
+    capped = worth <= nu
+
+    def answer() -> Answer:
+        duals = {"total": nu.value}
+        if balance is not None and theta is not None:
+            duals["balance"] = np.zeros(len(balance.scale))
+            duals["balance"][held] = theta.value / balance.scale[held]
+        return Answer(capped.dual_value, nu.value - worth.value, duals)
+
+    return Program.of(cp.Maximize(objective), {"weights": capped}, answer)

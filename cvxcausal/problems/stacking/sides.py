@@ -1,0 +1,94 @@
+"""What constrains the stacking weights: the simplex, a balance tolerance and the user's terms."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import cvxpy as cp
+import numpy as np
+import pandas as pd
+
+from cvxcausal.problems.checked import solve_checked
+from cvxcausal.problems.inputs import Array
+from cvxcausal.problems.proximal import Kink, Step, square_root
+from cvxcausal.problems.terms import Expressed, Terms
+
+
+@dataclass(frozen=True, eq=False)
+class Balance:
+    """``imbalance[k]`` is candidate k's ``mean((A - P[:, k]) c(X))``, in raw units."""
+
+    imbalance: Array
+    scale: Array
+    tolerance: Array
+    labels: pd.Index | None
+
+    @property
+    def held(self) -> Array:
+        """The terms that have a finite tolerance."""
+        return np.flatnonzero(np.isfinite(self.tolerance))
+
+
+class Sides:
+    """All the constraints, and the user's penalty, written on one fresh variable."""
+
+    def __init__(self, size: int, balance: Balance | None, terms: Terms | None) -> None:
+        self.weights = weights = cp.Variable(size, name="weights")
+        self.rules = {"nonnegative": weights >= 0, "total": cp.sum(weights) == 1}
+        self._balance, self._variables = balance, {"weights": weights}
+        if balance is not None and (terms is not None or len(balance.held)):
+            imbalance = cp.Variable(len(balance.scale), name="imbalance")
+            self._variables["imbalance"] = imbalance
+            candidates = cp.Constant(balance.imbalance / balance.scale, name="imbalances")
+            self.rules["balance"] = candidates.T @ weights == imbalance
+            radius = balance.tolerance / balance.scale
+            exact, boxed = radius == 0, (radius > 0) & np.isfinite(radius)
+            if exact.any():
+                self.rules["exact"] = imbalance[exact] == 0
+            if boxed.any():
+                self.rules["tolerance"] = cp.abs(imbalance[boxed]) <= radius[boxed]
+        self.own = terms.express(**self._variables) if terms else Expressed(cp.Constant(0.0), {})
+        self.rules |= self.own.constraints
+
+    def program(self, objective: cp.Expression) -> cp.Problem:
+        """Minimise `objective` plus the penalty."""
+        return cp.Problem(cp.Minimize(objective + self.own.penalty), list(self.rules.values()))
+
+    def duals(self) -> dict[str, Any]:
+        """The multipliers after a solve; those of balance in raw units."""
+        if self.rules["total"].dual_value is None:
+            return {}
+        duals = {name: self.rules[name].dual_value for name in ("nonnegative", "total")}
+        if self._balance is not None and "balance" in self.rules:
+            duals["balance"] = -self.rules["balance"].dual_value / self._balance.scale
+        return duals | self.own.duals()
+
+    def assign(self, weights: Array) -> None:
+        """Give the variables values, so that the user's terms can be evaluated."""
+        self.weights.value = weights
+        if self._balance is not None and "imbalance" in self._variables:
+            in_sds = weights @ self._balance.imbalance / self._balance.scale
+            self._variables["imbalance"].value = in_sds
+
+
+class SidesKink(Kink):
+    """Newton's quadratic model under all the constraints, as a small cvxpy program."""
+
+    resolution = 1e-10
+
+    def __init__(self, sides: Sides) -> None:
+        size = sides.weights.size
+        self._sides = sides
+        self._gradient, self._anchor = cp.Parameter(size), cp.Parameter(size)
+        self._root = cp.Parameter((size, size))
+        move = self._root @ sides.weights - self._anchor
+        self._program = sides.program(self._gradient @ sides.weights + cp.sum_squares(move) / 2)
+
+    def step(self, x: Array, gradient: Array, hessian: Array) -> Step | None:
+        root = square_root(hessian).T
+        self._gradient.value, self._root.value, self._anchor.value = gradient, root, root @ x
+        if not solve_checked(self._program).error <= 1e-6:
+            return None
+        end = self._sides.weights.value.clip(0)
+        end /= end.sum()
+        penalty = float(self._sides.own.penalty.value)
+        return Step(end, penalty, -gradient - hessian @ (end - x), self._sides.duals())

@@ -1,0 +1,117 @@
+"""The user's own cvxpy constraints and penalty."""
+
+from collections.abc import Callable, Mapping
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import cvxpy as cp
+import numpy as np
+from scipy import sparse
+
+from cvxcausal.errors import InputError
+
+#: Names under which problems report their own multipliers.
+RESERVED = frozenset(
+    {"balance", "total", "lower", "upper", "nonnegative", "row_prices", "exact", "tolerance"}
+)
+
+
+class Expressed(NamedTuple):
+    """A penalty and named constraints, written on some program's variables."""
+
+    penalty: cp.Expression
+    constraints: dict[str, cp.Constraint]
+
+    def duals(self) -> dict[str, Any]:
+        """The constraints' multipliers, in cvxpy's convention."""
+        return {name: rule.dual_value for name, rule in self.constraints.items()}
+
+    def violation(self) -> float:
+        """How far the variables' current values are from meeting the constraints."""
+        sizes = [np.max(rule.violation()) for rule in self.constraints.values()]
+        return float(np.max(sizes, initial=0.0))
+
+
+class _Variables(SimpleNamespace):
+    def __getattr__(self, name: str) -> Any:
+        offered = ", ".join(f"v.{key}" for key in vars(self))
+        raise InputError(f"Your terms use v.{name}, but this problem offers {offered}.")
+
+
+class Terms:
+    """Callables from named variables to cvxpy, checked once and then written afresh on demand.
+
+    Attributes
+    ----------
+    on_weights : bool
+        Whether any term involves ``v.weights``.
+    constrains : bool
+        Whether there is any constraint.
+    penalises : bool
+        Whether there is a penalty.
+    """
+
+    def __init__(
+        self,
+        constraints: Callable[[Any], Any] | None,
+        penalty: Callable[[Any], Any] | None,
+        sizes: Mapping[str, int],
+        **constants: Any,
+    ) -> None:
+        for name, term in (("constraints", constraints), ("penalty", penalty)):
+            if term is not None and not callable(term):
+                raise InputError(
+                    f"{name} must be a function of the variables, not a {type(term).__name__}. "
+                    f"Write {name}=lambda v: ..., using v.weights or v.imbalance."
+                )
+        self._constraints, self._penalty, self._constants = constraints, penalty, constants
+        variables = {name: cp.Variable(size, name=name) for name, size in sizes.items()}
+        trial = self.express(**variables)
+        _require_convex(trial)
+        used = [
+            v for term in (trial.penalty, *trial.constraints.values()) for v in term.variables()
+        ]
+        if any(v.attributes["boolean"] or v.attributes["integer"] for v in used):
+            raise InputError("Your terms have an integer variable, which is not convex. Relax it.")
+        self.on_weights = any(v is variables["weights"] for v in used)
+        self.constrains = bool(trial.constraints)
+        self.penalises = penalty is not None
+
+    def express(self, **variables: cp.Expression) -> Expressed:
+        """Write the terms on `variables`."""
+        v = _Variables(**variables, **self._constants)
+        penalty = 0.0 if self._penalty is None else self._penalty(v)
+        rules = [] if self._constraints is None else self._constraints(v)
+        if not isinstance(penalty, cp.Expression | float | int):
+            raise InputError(
+                f"penalty must return a cvxpy expression, not {type(penalty).__name__}."
+            )
+        if not isinstance(rules, Mapping):
+            rules = rules if hasattr(rules, "__iter__") else [rules]
+            rules = {f"constraint_{place}": rule for place, rule in enumerate(rules)}
+        return Expressed(cp.Expression.cast_to_const(penalty), dict(rules))
+
+
+def _require_convex(terms: Expressed) -> None:
+    remedy = "Rewrite it with cvxpy's atoms so that it follows the DCP rules."
+    if not terms.penalty.is_scalar():
+        raise InputError(f"The penalty has shape {terms.penalty.shape}. Sum it to a scalar.")
+    if not terms.penalty.is_convex():
+        raise InputError(f"The penalty {terms.penalty} is not convex by the DCP rules. {remedy}")
+    for name, rule in terms.constraints.items():
+        if name in RESERVED:
+            raise InputError(f"The name {name!r} is taken by a built-in constraint. Use another.")
+        if not isinstance(rule, cp.Constraint):
+            raise InputError(
+                f"{name} is a {type(rule).__name__}, not a cvxpy constraint. "
+                "Return comparisons such as [cp.norm(v.imbalance) <= 0.1]."
+            )
+        if not rule.is_dcp():
+            raise InputError(f"{name} is not DCP: {rule}. {remedy}")
+
+
+def scatter(values: cp.Expression, positions: np.ndarray | None, size: int) -> cp.Expression:
+    """A vector of `size` with `values` at `positions` and zeros elsewhere."""
+    if positions is None or len(positions) == size:
+        return values
+    return sparse.eye_array(size, format="csc")[:, positions] @ values

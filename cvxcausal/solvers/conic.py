@@ -1,0 +1,116 @@
+"""Any solver that cvxpy can call, on a problem's primal or dual program."""
+
+import warnings
+from functools import cache
+from time import perf_counter
+from typing import Any
+
+import cvxpy as cp
+from cvxpy.problems.problem_form import ProblemForm
+from cvxpy.reductions.solvers.defines import SOLVER_MAP_CONIC, SOLVER_MAP_QP
+
+from cvxcausal.errors import InputError
+from cvxcausal.problems import Problem
+from cvxcausal.solvers.base import Run, Solver
+
+#: Weights are only as accurate as the square root of the gap, so these are far tighter than the
+#: solvers' own defaults.
+DEFAULTS: dict[str, dict[str, Any]] = {
+    "CLARABEL": {
+        "tol_gap_abs": 1e-11,
+        "tol_gap_rel": 1e-11,
+        "tol_feas": 1e-11,
+        "max_step_fraction": 0.8,  # longer steps stall on exponential cones
+        "accept_unknown": True,  # hand a stalled point to the certificate
+    },
+    "SCS": {"eps_abs": 1e-9, "eps_rel": 1e-9, "max_iters": 20_000},
+    "ECOS": {"abstol": 1e-11, "reltol": 1e-11, "feastol": 1e-11, "max_iters": 300},
+    "OSQP": {"eps_abs": 1e-10, "eps_rel": 1e-10, "max_iter": 50_000},
+    "HIGHS": {"qp_regularization_value": 0.0},
+}
+
+#: Each solver's name for the two options that `solve` understands for all of them.
+LIMITS: dict[str, dict[str, str | None]] = {
+    "SCS": {"max_iter": "max_iters", "time_limit": "time_limit_secs"},
+    "ECOS": {"max_iter": "max_iters", "time_limit": None},
+    "HIGHS": {"max_iter": "qp_iteration_limit"},
+}
+
+
+def _takes(name: str, program: cp.Problem) -> bool:
+    form = ProblemForm(program)
+    interfaces = (table[name] for table in (SOLVER_MAP_CONIC, SOLVER_MAP_QP) if name in table)
+    return any(interface.can_solve(form) for interface in interfaces)
+
+
+@cache
+def installed_conic_solvers() -> tuple[str, ...]:
+    """The installed cvxpy solvers that can take a quadratic program, the simplest kind here."""
+    x = cp.Variable(2)
+    quadratic = cp.Problem(cp.Minimize(cp.sum_squares(x)), [cp.sum(x) == 1])
+    # ECOS_BB is ECOS inside branch and bound, and returns no multipliers.
+    names = (name for name in cp.installed_solvers() if name != cp.ECOS_BB)
+    return tuple(name.lower() for name in names if _takes(name, quadratic))
+
+
+class ConicSolver(Solver):
+    """A cvxpy solver. Options go to it as they are, over defaults that suit these programs.
+
+    ``max_iter`` and ``time_limit`` are translated to its own names (ECOS has no time limit), and
+    ``conditioning=False`` gives it the program on the raw columns.
+    """
+
+    uses_form = True
+
+    def __init__(self, name: str) -> None:
+        self.name, self._cvxpy_name = name.lower(), name.upper()
+
+    def refusal(self, problem: Problem, form: str) -> str | None:
+        if reason := problem.refusal(form):
+            return reason
+        if self._cvxpy_name in (cp.CLARABEL, cp.SCS):  # they take every cone, so build nothing
+            return None
+        if _takes(self._cvxpy_name, getattr(problem, form)().cvxpy):
+            return None
+        return "it lacks a cone that the program needs (logarithms need the exponential cone)"
+
+    def run(self, problem: Problem, form: str, accuracy: float, **options: Any) -> Run:
+        began = perf_counter()
+        conditioning, verbose = options.pop("conditioning", True), options.pop("verbose", False)
+        names = LIMITS.get(self._cvxpy_name, {})
+        settings = DEFAULTS.get(self._cvxpy_name, {}) | {
+            native: value for key, value in options.items() if (native := names.get(key, key))
+        }
+        program = getattr(problem, form)(conditioning)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # the certificate replaces warnings of inaccuracy
+            data, chain, inverse = program.cvxpy.get_problem_data(
+                self._cvxpy_name, solver_opts=dict(settings)
+            )
+            compile_time = perf_counter() - began
+            try:
+                raw = chain.solve_via_data(program.cvxpy, data, False, verbose, dict(settings))
+            except (TypeError, ValueError, OverflowError, cp.SolverError) as error:
+                if options:
+                    raise InputError(
+                        f"{self.name} refused the options {options}: {error} "
+                        "Check their names and values in its documentation."
+                    ) from error
+                return Run(None, f"error: {error}", compile_time=compile_time)
+            solved = chain.invert(raw, inverse)
+            answer = None
+            if solved.status in cp.settings.SOLUTION_PRESENT:
+                program.cvxpy.unpack(solved)
+                answer = program.answer()
+        iterations = solved.attr.get(cp.settings.NUM_ITERS, getattr(raw, "iterations", None))
+        return Run(answer, _native_status(raw) or solved.status, iterations, compile_time)
+
+
+def _native_status(raw: Any) -> str | None:
+    """cvxpy folds a solver's statuses into a few of its own; find the original."""
+    fields = raw if isinstance(raw, dict) else {"info": getattr(raw, "info", raw)}
+    info = fields.get("info")
+    if isinstance(info, dict):
+        return info.get("infostring") or info.get("status")
+    status = fields.get("model_status") or getattr(info, "status", None)
+    return None if status is None else str(status)

@@ -1,0 +1,165 @@
+"""Damped proximal Newton in a problem's small space."""
+
+from collections.abc import Mapping
+from time import perf_counter
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cvxcausal.errors import InputError
+from cvxcausal.problems import Oracle, Problem
+from cvxcausal.problems.base import Point
+from cvxcausal.problems.inputs import Array
+from cvxcausal.problems.proximal import Step
+from cvxcausal.solvers.base import Run, Solver
+
+_OPTIONS = ("goal", "max_iter", "start", "time_limit")
+
+
+class _State(NamedTuple):
+    """A point, an upper bound on the kink there, and the curvature to step with, if known."""
+
+    point: Point
+    kink: float
+    hessian: Array | None = None
+
+
+class _Outcome(NamedTuple):
+    state: _State
+    status: str
+    duals: Mapping[str, Any]
+    trace: list[float]
+
+
+class Newton(Solver):
+    """Newton's method on the multipliers (balancing) or the weights (stacking).
+
+    On large data it starts from the solution and the Hessian of a sample of the rows, and updates
+    that Hessian by BFGS for as long as that is cheaper than a new one.
+
+    Its options are ``max_iter`` (200), ``time_limit`` in seconds, ``start`` (an earlier solution,
+    or its multipliers for balancing or weights for stacking) and ``goal``, the residual to stop at.
+    That is ``accuracy / 100`` where each digit costs a pass over large data, and 1e-12 elsewhere.
+    """
+
+    name = "newton"
+
+    def run(self, problem: Problem, form: str, accuracy: float, **options: Any) -> Run:
+        began = perf_counter()
+        if unknown := options.keys() - _OPTIONS:
+            raise InputError(
+                f"newton has no option {sorted(unknown)}; it takes {', '.join(_OPTIONS)}. "
+                "To pass a conic solver's options, name that solver."
+            )
+        oracle = problem.oracle()
+        compile_time = perf_counter() - began
+        goal = options.get("goal") or min(accuracy / 100, 1.0 if oracle.hessian_cost else 1e-12)
+        deadline = began + options.get("time_limit", np.inf)
+        with np.errstate(all="ignore"):
+            state = _first_state(oracle, options.get("start"), deadline)
+            outcome = _minimise(oracle, state, goal, options.get("max_iter", 200), deadline)
+            answer = oracle.answer(outcome.state.point, outcome.duals)
+        trace = tuple(outcome.trace)
+        return Run(answer, outcome.status, len(trace), compile_time, oracle.form, trace)
+
+
+def _first_state(oracle: Oracle, guess: Any, deadline: float) -> _State:
+    coarse = oracle.coarse()
+    if guess is not None:
+        x, kink = oracle.start(guess)
+        point = oracle.evaluate(x)
+        if point.value < np.inf:
+            return _State(point, kink, coarse and coarse.hessian(coarse.evaluate(x)))
+    if coarse is not None:
+        rough = _minimise(coarse, _first_state(coarse, None, deadline), 3e-3, 15, deadline)
+        if rough.status == "converged":
+            point = oracle.evaluate(rough.state.point.x)
+            # A sample that missed the outliers can be a worse start than none.
+            if point.value < rough.state.point.value + 1:
+                return _State(point, rough.state.kink, coarse.hessian(rough.state.point))
+    x, kink = oracle.start()
+    return _State(oracle.evaluate(x), kink)
+
+
+def _minimise(
+    oracle: Oracle, state: _State, goal: float, max_iter: int, deadline: float
+) -> _Outcome:
+    goal = max(goal, oracle.kink.resolution)
+    point, kink, hessian = state
+    duals: Mapping[str, Any] = {}
+    trace: list[float] = []
+    residual, status, stalls = 1.0, "iteration limit", 0
+    identity = np.eye(len(point.x))
+    while len(trace) < max_iter:
+        fresh = hessian is None
+        if hessian is None:
+            hessian = oracle.hessian(point)
+        size = hessian.trace() / len(hessian)
+        # The ridge turns a flat direction into a long step, for the kink or the search to cut.
+        ridge = 1e-14 * size + 1e-9 * min(residual, 1.0) + 1e-300
+        step = None
+        if size < np.inf:
+            step = oracle.kink.step(point.x, point.gradient, hessian + ridge * identity)
+        found = None if step is None else _search(oracle, point, kink, step)
+        if step is None or found is None:
+            if fresh:
+                status = "stalled"
+                break
+            hessian = None
+            continue
+
+        previous, before = point, residual if trace else np.inf
+        point, kink, length = found
+        duals = step.duals
+        residual = float(np.abs(point.gradient + step.subgradient).max())
+        trace.append(residual)
+        # Large multipliers magnify the residual in the duality gap.
+        if length == 1 and residual <= goal and residual * np.abs(point.x).max() <= 30 * goal:
+            status = "converged"
+            break
+        flat = abs(previous.value - point.value) <= 1e-13 * (1 + abs(point.value))
+        stalls = stalls + 1 if flat and residual > before / 2 else 0
+        if stalls == 3:
+            status = "stalled"
+            break
+        if oracle.is_hopeless(point.value + kink) or not np.abs(point.x).max() < 1e15:
+            status = "unbounded"
+            break
+        if perf_counter() > deadline:
+            status = "time limit"
+            break
+        worthwhile = oracle.hessian_cost and (residual / before) ** oracle.hessian_cost < 0.1
+        hessian = _bfgs(hessian, previous, point) if worthwhile and length == 1 else None
+    return _Outcome(_State(point, kink), status, duals, trace)
+
+
+def _search(
+    oracle: Oracle, point: Point, kink: float, step: Step
+) -> tuple[Point, float, float] | None:
+    """Backtrack along the step. The kink is convex, so its chord bounds it from above."""
+    move = step.x - point.x
+    rise = step.value - kink
+    slope = point.gradient @ move + rise
+    noise = max(1e-14, oracle.kink.resolution) * (1 + abs(point.value) + abs(kink))
+    length = 1.0
+    for _ in range(60):
+        trial = oracle.evaluate(step.x if length == 1 else point.x + length * move)
+        change = trial.value - point.value + length * rise
+        if change <= 1e-4 * length * slope + noise:
+            return trial, kink + length * rise, length
+        if trial.value < np.inf and trial.gradient @ move + rise <= -slope / 2 < 1e-9:
+            return trial, kink + length * rise, length  # slopes keep their digits after values do
+        if not slope < 0:
+            return None
+        # The minimum of the parabola through what is known, kept within safe limits.
+        vertex = -slope * length / (2 * (change - length * slope)) if change < np.inf else 0.3
+        length *= min(max(vertex, 0.1), 0.5)
+    return None
+
+
+def _bfgs(hessian: Array, previous: Point, point: Point) -> Array | None:
+    move, turn = point.x - previous.x, point.gradient - previous.gradient
+    image = hessian @ move
+    if not (turn @ move > 0 and image @ move > 0):
+        return None
+    return hessian + np.outer(turn, turn / (turn @ move)) - np.outer(image, image / (image @ move))
