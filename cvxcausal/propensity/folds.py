@@ -19,7 +19,7 @@ Fold = tuple[Rows, Rows]
 
 def make_folds(
     cv: Any,
-    treatment: ArrayLike,
+    treatment: ArrayLike | Factor,
     groups: ArrayLike | None = None,
     random_state: Any = 0,
     sample_weight: ArrayLike | None = None,
@@ -46,12 +46,15 @@ def make_folds(
         Row positions. Every row is in one test set, no row or group is on both sides of a fold,
         and every training set has every treatment level.
     """
-    arms = read_factor(pd.Series(treatment, name="treatment"))
+    arms = treatment
+    if not isinstance(arms, Factor):
+        arms = read_factor(pd.Series(treatment, name="treatment"))
     n_rows = len(arms.codes)
     ids = None if groups is None else read_factor(pd.Series(groups, name="groups"), ids=True).codes
     if ids is not None and len(ids) != n_rows:
         raise InputError(f"groups has {len(ids)} values for {n_rows} rows. Give one for each row.")
     counted = np.full(n_rows, True) if sample_weight is None else np.asarray(sample_weight) > 0
+    check_levels_present(arms, np.flatnonzero(counted))
 
     if isinstance(cv, Integral):
         fold_of = _assign(int(cv), arms.codes, ids, counted, random_state)

@@ -1,0 +1,133 @@
+"""Name and seed the user's classifiers, and work out what each one can be given."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from sklearn.base import clone
+from sklearn.compose import ColumnTransformer
+from sklearn.impute import KNNImputer, SimpleImputer
+from sklearn.pipeline import Pipeline
+from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, OrdinalEncoder, TargetEncoder
+from sklearn.utils import get_tags
+from sklearn.utils.validation import has_fit_parameter
+
+from cvxcausal.errors import InputError
+
+_COLUMN_READERS = (
+    ColumnTransformer,
+    FunctionTransformer,
+    OneHotEncoder,
+    OrdinalEncoder,
+    TargetEncoder,
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Candidate:
+    """An unfitted copy of a classifier.
+
+    Attributes
+    ----------
+    reads_frames : bool
+        It gets a frame as the user gave it. Otherwise it gets the frame encoded as numbers.
+    takes_missing : bool
+    weight_keywords : list of str
+        The arguments of ``fit`` that take sample weights; empty if the classifier takes none.
+    """
+
+    name: str
+    estimator: Any
+    reads_frames: bool
+    takes_missing: bool
+    weight_keywords: list[str]
+
+
+def read_candidates(given: Any, seed: int) -> list[Candidate]:
+    """Read a mapping, a list of (name, classifier) pairs, or a list of classifiers."""
+    entries = list(given.items()) if isinstance(given, Mapping) else given
+    if not isinstance(entries, list | tuple) or not entries:
+        raise InputError(
+            f"candidates must be a dict or a list with at least one classifier, not {given!r}."
+        )
+    seen: Counter[str] = Counter()
+    candidates = []
+    for entry in entries:
+        named = isinstance(entry, list | tuple) and len(entry) == 2
+        name, estimator = entry if named else (type(_last_step(entry)).__name__.lower(), entry)
+        name = str(name)
+        seen[name] += 1
+        if seen[name] > 1 and named:
+            raise InputError(f"Two candidates are named {name!r}. Give each its own name.")
+        candidates.append(
+            _read(name if seen[name] == 1 else f"{name}-{seen[name]}", estimator, seed)
+        )
+    return candidates
+
+
+def _read(name: str, estimator: Any, seed: int) -> Candidate:
+    methods = ("fit", "predict_proba", "get_params")
+    if isinstance(estimator, type) or not all(hasattr(estimator, method) for method in methods):
+        raise InputError(
+            f"Candidate {name!r} must be an instance of a scikit-learn classifier with "
+            f"predict_proba, but it is {estimator!r}. Wrap a classifier that gives no "
+            "probabilities in CalibratedClassifierCV."
+        )
+    estimator = clone(estimator)
+    parameters = estimator.get_params()
+    # Unseeded learners would make the result depend on the run, and on the number of workers.
+    unseeded = [
+        key
+        for key, value in parameters.items()
+        if key.rpartition("__")[2] == "random_state" and value is None
+    ]
+    estimator.set_params(**dict.fromkeys(unseeded, seed))
+    parts = [estimator, *(value for value in parameters.values() if hasattr(value, "fit"))]
+    return Candidate(
+        name,
+        estimator,
+        reads_frames=any(map(_may_read_columns, parts)),
+        takes_missing=any(map(_imputes, parts)) or _allows_nan(_last_step(estimator)),
+        weight_keywords=_weight_keywords(estimator),
+    )
+
+
+def _last_step(estimator: Any) -> Any:
+    return _last_step(estimator[-1]) if isinstance(estimator, Pipeline) else estimator
+
+
+def _may_read_columns(part: Any) -> bool:
+    """Whether an estimator may pick columns by name, or encode them in its own way."""
+    return (
+        type(part).__module__.partition(".")[0] not in ("sklearn", "cvxcausal")
+        or isinstance(part, _COLUMN_READERS)
+        or not isinstance(getattr(part, "categorical_features", None), str | None)
+        or getattr(part, "monotonic_cst", None) is not None
+        or not isinstance(getattr(part, "interaction_cst", None), str | None)
+    )
+
+
+def _imputes(part: Any) -> bool:
+    return isinstance(part, SimpleImputer | KNNImputer) or type(part).__name__ == "IterativeImputer"
+
+
+def _allows_nan(estimator: Any) -> bool:
+    if not hasattr(estimator, "__sklearn_tags__"):
+        return False
+    tags = get_tags(estimator)
+    return tags.input_tags.allow_nan or tags.no_validation
+
+
+def _weight_keywords(estimator: Any) -> list[str]:
+    if isinstance(estimator, Pipeline):
+        if not _weight_keywords(estimator[-1]):
+            return []
+        steps = [(name, step) for name, step in estimator.steps if hasattr(step, "fit")]
+        return [f"{name}__{key}" for name, step in steps for key in _weight_keywords(step)]
+    if has_fit_parameter(estimator, "sample_weight"):
+        return ["sample_weight"]
+    if hasattr(estimator, "refit") and hasattr(estimator, "estimator"):
+        return _weight_keywords(estimator.estimator)  # a search passes them on
+    # Ensembles such as VotingClassifier take them through **fit_params, and check their members.
+    return ["sample_weight"] if hasattr(estimator, "named_estimators") else []

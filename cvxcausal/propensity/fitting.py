@@ -1,0 +1,165 @@
+"""Fit candidates on sets of rows, in parallel, and check the probabilities that they return."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from joblib import parallel_config
+from sklearn import config_context
+from sklearn.base import clone
+from sklearn.exceptions import FitFailedWarning
+from sklearn.utils.parallel import Parallel, delayed
+from threadpoolctl import ThreadpoolController
+from tqdm import tqdm
+
+from cvxcausal.errors import InputError
+from cvxcausal.problems.inputs import Array
+from cvxcausal.propensity.candidates import Candidate
+from cvxcausal.propensity.folds import Fold, Rows
+from cvxcausal.propensity.sample import Sample
+
+# Below this many rows, a learner's own threads spend longer waiting than working.
+_THREADED_ROWS = 50_000
+PROGRESS_DELAY = 2.0
+_REMEDY = " Fix or remove it; on_error='drop' leaves out those that fail in cross-validation."
+
+
+@dataclass(frozen=True)
+class Fitter:
+    """Runs fits through joblib, with a progress bar. `failures` collects dropped candidates."""
+
+    sample: Sample
+    n_jobs: int | None
+    progress: bool
+    drop_failures: bool
+    failures: dict[str, str] = field(default_factory=dict)
+
+    def cross_predict(
+        self, candidates: list[Candidate], folds: Sequence[Fold]
+    ) -> dict[str, list[Array]]:
+        """Return each candidate's class probabilities on each test set."""
+        jobs = [(candidate, *fold) for fold in folds for candidate in candidates]
+        results = self._run(_try_fold if self.drop_failures else _fold, jobs, "Cross-validating")
+        predictions = {}
+        for k, candidate in enumerate(candidates):
+            parts = results[k :: len(candidates)]
+            if reasons := [part for part in parts if isinstance(part, str)]:
+                self.failures[candidate.name] = reasons[0]
+            else:
+                predictions[candidate.name] = parts
+        if not predictions:
+            raise InputError(f"Every candidate failed. {' '.join(self.failures.values())}")
+        for reason in self.failures.values():
+            warnings.warn(f"{reason} It was dropped.", FitFailedWarning, stacklevel=3)
+        return predictions
+
+    def refit(self, candidates: list[Candidate]) -> dict[str, Any]:
+        """Fit each candidate on all rows of positive weight."""
+        weights = self.sample.weights
+        rows = np.arange(len(self.sample.index)) if weights is None else np.flatnonzero(weights)
+        fitted = self._run(_fit, [(candidate, rows) for candidate in candidates], "Refitting")
+        return {item.name: model for item, model in zip(candidates, fitted, strict=True)}
+
+    def _run(self, task: Any, jobs: Sequence[tuple[Any, ...]], label: str) -> list[Any]:
+        sample = self.sample
+        data = sample.treatment.codes, sample.weights
+        calls = (
+            delayed(task)(
+                candidate, sample.covariates.view_for(candidate.reads_frames), *data, *rows
+            )
+            for candidate, *rows in jobs
+        )
+        # Limiting here too restores the right thread count when the workers are threads.
+        with _thread_limit(len(sample.index)):
+            results = Parallel(self.n_jobs, return_as="generator")(calls)
+            hidden = not self.progress
+            return list(
+                tqdm(results, label, len(jobs), leave=False, delay=PROGRESS_DELAY, disable=hidden)
+            )
+
+
+def in_row_order(parts: Sequence[Array], folds: Sequence[Fold]) -> Array:
+    """Join the results on each test set into one array in the sample's order."""
+    joined = np.vstack(parts)
+    ordered = np.empty_like(joined)
+    ordered[np.concatenate([test for _, test in folds])] = joined
+    return ordered
+
+
+def predict(name: str, model: Any, X: Any, n_classes: int) -> Array:
+    """Return a fitted candidate's probabilities, or refuse what are not probabilities."""
+    try:
+        with _learner_context(len(X)):
+            proba = np.asarray(model.predict_proba(X), dtype=float)
+    except Exception as error:
+        raise _failure(name, f"raised {type(error).__name__} at predict: {error}") from error
+    if proba.shape != (len(X), n_classes):
+        raise _failure(name, f"predicted shape {proba.shape} instead of {(len(X), n_classes)}")
+    if np.isnan(proba).any():
+        raise _failure(name, f"predicted NaN on {np.isnan(proba).any(axis=1).sum()} rows")
+    totals = proba.sum(axis=1, keepdims=True)
+    # float32 learners miss by about 1e-7.
+    if proba.min() < -1e-5 or np.abs(totals - 1).max() > 1e-5:
+        raise _failure(name, "predicted values that are negative or do not sum to 1")
+    return (proba / totals).clip(0, 1)
+
+
+def _fit(candidate: Candidate, X: Any, codes: Rows, weights: Array | None, train: Rows) -> Any:
+    keywords = {}
+    if weights is not None and (weights[train] != 1).any():
+        if not candidate.weight_keywords:
+            raise _failure(candidate.name, "takes no sample_weight, and would ignore the weights")
+        keywords = dict.fromkeys(candidate.weight_keywords, weights[train])
+    model = clone(candidate.estimator)
+    try:
+        with _learner_context(len(X)):
+            model.fit(_take(X, train), codes[train], **keywords)
+    except Exception as error:
+        raise _failure(candidate.name, f"raised {type(error).__name__} at fit: {error}") from error
+    return model
+
+
+def _fold(
+    candidate: Candidate, X: Any, codes: Rows, weights: Array | None, train: Rows, test: Rows
+) -> Array:
+    model = _fit(candidate, X, codes, weights, train)
+    return predict(candidate.name, model, _take(X, test), codes.max() + 1)
+
+
+def _try_fold(*arguments: Any) -> Array | str:
+    try:
+        return _fold(*arguments)
+    except InputError as error:
+        return str(error).removesuffix(_REMEDY)
+
+
+def _failure(name: str, cause: str) -> InputError:
+    return InputError(f"Candidate {name!r} {cause.rstrip('.')}.{_REMEDY}")
+
+
+def _take(X: Any, rows: Rows) -> Any:
+    return X.iloc[rows] if isinstance(X, pd.DataFrame) else X[rows]
+
+
+@contextmanager
+def _learner_context(n_rows: int) -> Iterator[None]:
+    with (
+        _thread_limit(n_rows),
+        # Under Dask a forest would otherwise spread itself, and add its trees in any order.
+        parallel_config(n_jobs=1),
+        # The weight keywords name pipeline steps, which metadata routing would refuse.
+        config_context(enable_metadata_routing=False),
+    ):
+        yield
+
+
+_thread_pools = cache(ThreadpoolController)
+
+
+def _thread_limit(n_rows: int) -> AbstractContextManager[Any]:
+    return _thread_pools().limit(limits=1) if n_rows < _THREADED_ROWS else nullcontext()

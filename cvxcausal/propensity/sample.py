@@ -1,0 +1,192 @@
+"""Read the arguments of ``fit`` once, in the form that every fold needs."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from sklearn.utils import check_array, column_or_1d
+from sklearn.utils.multiclass import check_classification_targets
+
+from cvxcausal.columns import Factor, check_frame, get_column, per_row, read_factor, read_weights
+from cvxcausal.errors import InputError
+from cvxcausal.problems.inputs import Array
+from cvxcausal.propensity.candidates import Candidate
+from cvxcausal.propensity.encoding import Encoding
+
+
+@dataclass(frozen=True, eq=False)
+class Covariates:
+    """The covariates as `given`, a frame or an array, and as `numbers` if those are needed."""
+
+    given: Any
+    numbers: Any
+
+    def view_for(self, reads_frames: bool) -> Any:
+        """The form that a candidate is given."""
+        return self.given if reads_frames else self.numbers
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """What the covariates looked like at fit; new rows have to match it."""
+
+    n_columns: int
+    names: pd.Index | None
+    encoding: Encoding | None
+    allow_missing: bool
+
+    def read(self, X: Any) -> Covariates:
+        """Read new rows. A frame's columns are found by name."""
+        if self.names is not None and isinstance(X, pd.DataFrame):
+            for name in self.names:
+                get_column(X, name, "a covariate at fit")
+            frame = check_frame(X, "X")[self.names]
+        else:
+            numbers = _read_array(X, self.allow_missing)
+            if numbers.shape[1] != self.n_columns:
+                raise InputError(
+                    f"X has {numbers.shape[1]} features, but StackedPropensity is expecting "
+                    f"{self.n_columns} features as input. Pass the columns that it was fitted on."
+                )
+            if self.names is None:
+                return Covariates(numbers, numbers)
+            frame = pd.DataFrame(numbers, columns=self.names)
+        return Covariates(frame, self.encoding.encode(frame) if self.encoding else None)
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    """Checked training data, all in the order of the covariates' rows."""
+
+    covariates: Covariates
+    layout: Layout
+    index: pd.Index
+    treatment: Factor
+    classes: np.ndarray
+    weights: Array | None
+    groups: np.ndarray | None
+
+    def weights_of(self, rows: Any) -> Array | None:
+        """The weights of some rows; None if the sample has none."""
+        return None if self.weights is None else self.weights[rows]
+
+
+def count_rows(X: Any) -> int:
+    """The number of rows of anything that `read_sample` might accept."""
+    return (
+        (X.shape or (0,))[0] if hasattr(X, "shape") else len(np.atleast_1d(np.asarray(X, object)))
+    )
+
+
+def read_sample(
+    X: Any,
+    treatment: Any,
+    sample_weight: Any,
+    groups: Any,
+    candidates: list[Candidate],
+    need_numbers: bool,
+) -> Sample:
+    """Check the data. Series are matched to a frame's rows by label, and arrays by position."""
+    covariates, layout = _read_covariates(X, candidates, need_numbers)
+    rows = X if isinstance(X, pd.DataFrame) else None
+    n_rows = len(covariates.given)
+    if treatment is None:
+        raise InputError("fit requires y to be passed, but the target y is None. Pass a treatment.")
+    if isinstance(treatment, list) and not any(map(np.ndim, treatment)):
+        treatment = pd.Series(treatment).array  # NumPy would turn a NaN among text into "nan"
+    if not isinstance(treatment, pd.Series | pd.api.extensions.ExtensionArray):
+        treatment = _flatten(treatment)
+    labels = _one_per_row(treatment, rows, n_rows, "treatment")
+    if rows is not None and any(labels.equals(rows[name]) for name in rows if name == labels.name):
+        raise InputError(f"The treatment {labels.name!r} is also a column of X. Drop it from X.")
+    factor, classes = _read_treatment(labels)
+
+    weights = None
+    if sample_weight is not None:
+        given = _one_per_row(sample_weight, rows, n_rows, "sample_weight")
+        weights = _standardise(read_weights(given, "sample_weight"))
+    if groups is not None:
+        groups = read_factor(_one_per_row(groups, rows, n_rows, "groups"), ids=True).codes
+    return Sample(covariates, layout, labels.index, factor, classes, weights, groups)
+
+
+def _read_covariates(
+    X: Any, candidates: list[Candidate], need_numbers: bool
+) -> tuple[Covariates, Layout]:
+    is_frame = isinstance(X, pd.DataFrame)
+    given_numbers = [item for item in candidates if not (is_frame and item.reads_frames)]
+    allow_missing = not need_numbers and all(item.takes_missing for item in given_numbers)
+    if not is_frame:
+        array = _read_array(X, allow_missing)
+        return Covariates(array, array), Layout(array.shape[1], None, None, allow_missing)
+    if check_frame(X, "X").shape[1] == 0:
+        raise InputError("X has no columns. Give at least one covariate.")
+    for name in X.columns[X.columns.duplicated()]:
+        get_column(X, name, "a covariate")
+    encoding, numbers = None, None
+    if given_numbers or need_numbers:
+        encoding, numbers = Encoding.learn(X, allow_missing)
+    return Covariates(X, numbers), Layout(X.shape[1], X.columns, encoding, allow_missing)
+
+
+def _read_array(X: Any, allow_missing: bool) -> Array:
+    finite = "allow-nan" if allow_missing else True
+    try:
+        return check_array(X, dtype=np.float64, ensure_all_finite=finite, input_name="X")
+    except ValueError as error:
+        raise InputError(
+            f"X must be a DataFrame, or a matrix of finite numbers. {error}"
+        ) from error
+
+
+def _flatten(treatment: Any) -> Any:
+    if isinstance(treatment, pd.DataFrame) and treatment.shape[1] == 1:
+        return treatment.iloc[:, 0]
+    try:
+        return column_or_1d(treatment, warn=True)
+    except ValueError as error:
+        raise InputError(f"treatment must have one value for each row of X: {error}") from error
+
+
+def _one_per_row(values: Any, rows: pd.DataFrame | None, n_rows: int, role: str) -> pd.Series:
+    if isinstance(values, pd.Series):
+        values = values.array if rows is None else values
+    elif not isinstance(values, list | pd.api.extensions.ExtensionArray):
+        values = np.asarray(values)
+    return per_row(pd.DataFrame(index=range(n_rows)) if rows is None else rows, values, role)
+
+
+def _read_treatment(labels: pd.Series) -> tuple[Factor, np.ndarray]:
+    """Code the levels in sorted order, as scikit-learn does even for an ordered category."""
+    factor = read_factor(labels)
+    found = np.array(factor.levels, dtype=labels.dtype if labels.dtype == float else None)
+    if len(found) < 2:
+        raise InputError(
+            f"The treatment has only one class, {factor.levels[0]!r}. A propensity model needs "
+            "rows from at least two."
+        )
+    try:
+        if found.dtype.kind == "f":
+            check_classification_targets(found)
+        order = np.array(sorted(range(len(found)), key=factor.levels.__getitem__))
+    except (TypeError, ValueError) as error:
+        raise InputError(
+            "The treatment must have a few levels, given as integers, booleans or text, but it has "
+            f"values such as {factor.levels[0]!r} and {factor.levels[-1]!r}. {error}"
+        ) from error
+    levels = tuple(factor.levels[j] for j in order)
+    return Factor(factor.name, order.argsort()[factor.codes], levels), found[order]
+
+
+def _standardise(weights: Array) -> Array:
+    """Remove the weights' unit, which would otherwise set how much each learner is penalised.
+
+    Whole multiples of the smallest weight are counts of repeated rows, as in scikit-learn. Any
+    others are scaled to mean 1.
+    """
+    positive = weights[weights > 0]
+    counts = weights / positive.min()
+    if counts.max() < 1e6 and np.allclose(counts, counts.round(), rtol=1e-12, atol=0):
+        return counts.round()
+    return weights / positive.mean()
