@@ -1,0 +1,84 @@
+"""The propensity stack beside scikit-learn's StackingClassifier: nested log loss and time.
+
+Run ``python -m benchmarks.stack [--quick]``. Both get the default candidates, the same folds, outer
+and inner, and one thread. Ours reads the data frame; scikit-learn is handed it already encoded.
+"""
+
+import argparse
+import time
+from timeit import repeat
+
+import numpy as np
+import pandas as pd
+from sklearn.ensemble import StackingClassifier
+from sklearn.model_selection import PredefinedSplit
+from threadpoolctl import threadpool_limits
+
+from cvxcausal.propensity import StackedPropensity, default_candidates, make_folds
+from tests.reference import load
+
+
+def studies():
+    """Yield each data set's name, covariates and treatment."""
+    nhefs = load("nhefs.csv").astype(dict.fromkeys(["education", "exercise", "active"], "category"))
+    yield "NHEFS", nhefs.loc[:, "sex":"wt71"], nhefs.qsmk.to_numpy()
+    lalonde = load("lalonde.csv")
+    yield "lalonde", lalonde.loc[:, "age":"re75"], lalonde.treat.to_numpy()
+
+
+def compare(frame, treatment, n_folds, repeats):
+    """Return a row of losses and times for each of the two stacks."""
+    candidates = default_candidates(len(frame))
+    candidates["trees"].set_params(random_state=0)
+    fold = np.empty(len(frame), dtype=int)
+    for k, (_, test) in enumerate(make_folds(n_folds, treatment)):
+        fold[test] = k
+    matrix = pd.get_dummies(frame).to_numpy(float)
+    ours = StackedPropensity(candidates, PredefinedSplit(fold), progress=False)
+
+    def fit_peer(rows=slice(None)):
+        peer = StackingClassifier(list(candidates.items()), cv=PredefinedSplit(fold[rows]))
+        return peer.fit(matrix[rows], treatment[rows])
+
+    def nest_peer():
+        proba = np.empty((len(frame), 2))
+        for k in range(n_folds):
+            proba[fold == k] = fit_peer(fold != k).predict_proba(matrix[fold == k])
+        return proba
+
+    contenders = {
+        "cvxcausal": (
+            lambda: ours.fit(frame, treatment),
+            lambda: ours.nested_cv(frame, treatment).proba,
+        ),
+        "StackingClassifier": (fit_peer, nest_peer),
+    }
+    rows, losses = {}, {}
+    for name, (fit, nest) in contenders.items():
+        start = time.perf_counter()
+        proba = nest()
+        nested_time = time.perf_counter() - start
+        losses[name] = pd.Series(-np.log(proba[np.arange(len(frame)), treatment]))
+        excess = losses[name] - losses["cvxcausal"]
+        rows[name] = {
+            "nested loss": losses[name].mean(),
+            "error": losses[name].sem(),
+            "excess": excess.mean(),
+            "paired error": excess.sem(),
+            "fit (s)": min(repeat(fit, number=1, repeat=repeats)),
+            "nested (s)": nested_time,
+        }
+    return pd.DataFrame(rows).T
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--quick", action="store_true", help="3 folds, timed once")
+    n_folds, repeats = (3, 1) if parser.parse_args().quick else (10, 7)
+    with threadpool_limits(1):
+        tables = {name: compare(*data, n_folds, repeats) for name, *data in studies()}
+    print(pd.concat(tables).to_string(float_format="{:.4f}".format))
+
+
+if __name__ == "__main__":
+    main()
