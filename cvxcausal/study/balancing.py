@@ -1,0 +1,183 @@
+"""`balance`: weights that make treatment groups alike."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from cvxcausal.errors import InputError
+from cvxcausal.study.bridge import bridge
+from cvxcausal.study.design import read_cohorts, read_treatment
+from cvxcausal.study.goals import ArmGoals, DoseGoals, Goals
+from cvxcausal.study.method import BaseWeights
+from cvxcausal.study.moments import moments as column_moments
+from cvxcausal.study.options import make_balancer, read_base
+from cvxcausal.study.sample import Sample
+from cvxcausal.study.source import Source, choice, whole_number
+from cvxcausal.study.terms import Expansion, build_terms, materialise, powers
+from cvxcausal.study.variables import Recipe
+from cvxcausal.study.weighting import Weighting
+
+
+def balance(
+    data: pd.DataFrame,
+    treatment: Hashable,
+    covariates: Any,
+    estimand: str = "ATT",
+    *,
+    treated: Any = None,
+    focal: Any = None,
+    reference: Any = None,
+    treatment_type: str | None = None,
+    categorical: Any = (),
+    moments: Any = 1,
+    interactions: bool = False,
+    quantiles: Any = None,
+    treatment_moments: int = 1,
+    missing: str = "raise",
+    by: Any = None,
+    sampling_weights: Any = None,
+    base_weights: Any = None,
+    tolerance: Any = 0.0,
+    bounds: tuple[float, float] | None = None,
+    divergence: Any = "entropy",
+    constraints: Callable[[Any], Any] | None = None,
+    penalty: Callable[[Any], Any] | None = None,
+    solver: Any = "auto",
+    accuracy: float = 1e-6,
+) -> Weighting:
+    """Weight the rows so that the treatment groups have the same covariate means.
+
+    Parameters
+    ----------
+    data : DataFrame
+        It is never changed, and no row is dropped.
+    treatment : column name
+    covariates : list of column names, or str
+        A string that names no column is the right side of a formula. A formula runs Python, so
+        never build one from text that you do not trust.
+    estimand : {"ATT", "ATC", "ATE"}
+        Whose means the groups get: the treated's, the controls' or everyone's. A continuous
+        treatment always has everyone's.
+    treated : level, optional
+        The treated level of a binary treatment. Not needed for 0/1, booleans or yes/no.
+    focal : level, optional
+        The ATT's target level. Needed with more than two levels.
+    reference : level, optional
+        With more than two levels, the one that effects compare with. The default is the first.
+    treatment_type : {"binary", "categorical", "continuous"}, optional
+        Needed for a numeric treatment with more than two values.
+    categorical : list of column names
+        Covariates to read as factors. Text and the ``category`` dtype are factors already.
+    moments : int, or mapping from covariate to int
+        The highest power to balance, for covariates with more than two values.
+    interactions : bool
+        Also balance the product of every two covariates.
+    quantiles : list of float, or mapping from covariate to list
+        Also balance the share of rows at or below these quantiles of the target population.
+    treatment_moments : int
+        For a continuous treatment, how many moments of it and of each covariate stay as they are.
+    missing : {"raise", "indicator"}
+        ``"indicator"`` fills a covariate with its median and balances where it was missing.
+    by : column name or list of them, optional
+        Balance within each cohort. Effects come pooled and for each cohort.
+    sampling_weights : column name, Series or array, optional
+        They define the population, and are part of the final weights.
+    base_weights : column name, Series, array or Weighting, optional
+        Weights to stay close to. They do not move the target. With a result of
+        `inverse_propensity`, its scores give them.
+    tolerance : float, or mapping from covariate or term to float
+        The largest absolute SMD allowed; for a continuous treatment, the largest correlation.
+        Terms that a mapping leaves out are balanced exactly, and ``inf`` frees one.
+    bounds : (float, float), optional
+        Limits on each row's share of its group's weight, as a multiple of its share beforehand.
+    divergence : {"entropy", "quadratic", "likelihood"} or Divergence
+        How distance from the base weights is measured.
+    constraints, penalty : callable, optional
+        Your own cvxpy terms on ``v.weights`` and ``v.imbalance``, added to each group's problem.
+    solver : str or solver
+    accuracy : float
+        What each certificate must meet.
+
+    Returns
+    -------
+    Weighting
+
+    Raises
+    ------
+    InputError
+        If a column or an argument cannot be used.
+    InfeasibleError
+        If no weights balance a group. It names the group and the terms, and passing its
+        ``min_tolerance`` as `tolerance` solves.
+    SolveError
+        If the solver's answer does not certify.
+
+    Examples
+    --------
+    >>> import cvxcausal as cc
+    >>> fit = cc.balance(cc.datasets.nhefs(), "qsmk", ["age", "sex", "wt71"])
+    >>> fit.certificate.ok
+    True
+    """
+    source = Source.read(data, sampling_weights)
+    estimand = choice(estimand, "estimand", ("ATT", "ATC", "ATE"))
+    design, arms = read_treatment(
+        source, treatment, estimand, treatment_type, treated, focal, reference
+    )
+    design, cohorts = read_cohorts(source, design, by)
+    expansion = Expansion(covariates, categorical, moments, interactions, quantiles, missing)
+    sample = Sample.build(source, design, expansion, arms, cohorts)
+
+    degree = whole_number(treatment_moments, "treatment_moments", 1)
+    goals: Goals = ArmGoals()
+    if design.kind == "continuous":
+        goals = _dose_goals(source, sample, expansion, degree)
+    elif degree > 1:
+        raise InputError("treatment_moments is for a continuous treatment. Did you mean moments?")
+    base: BaseWeights | None
+    if isinstance(base_weights, Weighting):
+        base = bridge(base_weights, source, sample)
+    else:
+        base = read_base(source, sample, base_weights)
+    method = make_balancer(
+        sample,
+        goals,
+        base,
+        tolerance=tolerance,
+        bounds=bounds,
+        divergence=divergence,
+        constraints=constraints,
+        penalty=penalty,
+        solver=solver,
+        accuracy=accuracy,
+    )
+    return Weighting(source, sample, method, method.weigh(sample))
+
+
+def _dose_goals(source: Source, sample: Sample, expansion: Expansion, degree: int) -> DoseGoals:
+    """Add the features whose means are kept: the treatment, and powers up to `degree`."""
+    dose, name = sample.design.dose, str(sample.design.treatment)
+    assert dose is not None
+    for cohort in sample.cohorts:
+        if np.ptp(sample.dose[sample.cohort(cohort)]) == 0:
+            raise InputError(
+                f"The treatment {name!r} has one value in the cohort "
+                f"{sample.design.cohort_name(cohort)}. Merge it with another, or leave it out."
+            )
+    everyone = [0, len(source)]
+    treatment = Recipe(name, (name,), dose.view)
+    recipes = [treatment, *powers(treatment, degree)]
+    if degree > 1:
+        higher = replace(expansion, moments=degree, interactions=False, quantiles=None)
+        terms, (matrix,) = build_terms(source, np.arange(len(source)), everyone, higher)
+        recipes += [
+            Recipe(term, (), column.view)
+            for term, column in zip(terms.names, matrix.T, strict=True)
+            if term not in sample.terms.names
+        ]
+    terms, (held,) = materialise(recipes, everyone)
+    scale = np.sqrt(column_moments(held, source.sampling).spread)
+    return DoseGoals(terms, held, np.where(scale > 0, scale, 1))

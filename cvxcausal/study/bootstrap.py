@@ -1,0 +1,96 @@
+"""Repeat the whole analysis on resampled units."""
+
+from collections import Counter
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+from joblib import Parallel, delayed
+from numpy.typing import NDArray
+from tqdm import tqdm
+
+from cvxcausal.errors import InfeasibleError, InputError, SolveError
+from cvxcausal.study.estimator import Estimator
+from cvxcausal.study.method import Fitted, Method, Starts
+from cvxcausal.study.moments import Floats
+from cvxcausal.study.sample import Sample
+from cvxcausal.study.units import Units
+
+# The replicates that fail are not a random subset, so many of them would bias the error.
+MOST_FAILURES = 0.2
+_BATCHES = 50
+
+
+@dataclass(frozen=True, eq=False)
+class _Analysis:
+    sample: Sample
+    method: Method
+    starts: Starts
+    estimator: Estimator
+    units: Units
+    defined: NDArray[np.bool_]
+    seed: int
+
+    def run(self, numbers: range) -> list[Floats | tuple[str, str]]:
+        return [self.replicate(number) for number in numbers]
+
+    def replicate(self, number: int) -> Floats | tuple[str, str]:
+        """Give one replicate's contrasts, or the kind of its failure and the details."""
+        # A stream for each replicate makes the result the same for any number of workers.
+        sample = self.units.resample(self.sample, np.random.default_rng([self.seed, number]))
+        if any(start == stop for start, stop in pairwise(sample.edges)):
+            return "with an empty group", "A group drew no rows."
+        try:
+            fitted = self.method.reweigh(sample, self.starts)
+            means = self.estimator.means(sample, fitted)
+        except InfeasibleError as error:
+            return "infeasible", error.reason
+        except SolveError as error:
+            return "not certified", str(error)
+        except InputError as error:
+            return "not fitted", str(error)
+        values = self.estimator.contrasts(means.table).ravel()
+        if np.isnan(values[self.defined]).any():
+            return "with no defined effect", "A ratio or slope had a zero denominator."
+        return values
+
+
+def bootstrap(
+    sample: Sample,
+    method: Method,
+    fitted: Fitted,
+    estimator: Estimator,
+    units: Units,
+    estimates: Floats,
+    *,
+    replicates: int,
+    seed: int,
+    n_jobs: int | None,
+    progress: bool,
+) -> tuple[Floats, dict[str, int]]:
+    """Give a row of contrasts for each replicate that succeeds, and count the failures by kind."""
+    starts = {cell: solved.solution.multipliers for cell, solved in fitted.solved.items()}
+    analysis = _Analysis(sample, method, starts, estimator, units, ~np.isnan(estimates), seed)
+    size = -(-replicates // _BATCHES)
+    batches = [range(replicates)[start : start + size] for start in range(0, replicates, size)]
+    results = []
+    with tqdm(
+        desc="Bootstrap", total=replicates, delay=2, leave=False, disable=not progress
+    ) as bar:
+        for batch in Parallel(n_jobs, return_as="generator")(map(delayed(analysis.run), batches)):
+            results += batch
+            bar.update(len(batch))
+    failed = [result for result in results if isinstance(result, tuple)]
+    failures = dict(Counter(kind for kind, _ in failed))
+    if len(failed) > MOST_FAILURES * replicates:
+        raise SolveError(
+            f"{describe_failures(failures, replicates)} That is too many for the rest to give a "
+            f"standard error. The first: {failed[0][1]} Allow a tolerance, merge rare levels, or "
+            "use variance='sandwich'."
+        )
+    return np.array([result for result in results if not isinstance(result, tuple)]), failures
+
+
+def describe_failures(failures: dict[str, int], replicates: int) -> str:
+    kinds = ", ".join(f"{count:,} {kind}" for kind, count in failures.items())
+    return f"{sum(failures.values()):,} of {replicates:,} bootstrap replicates failed ({kinds})."

@@ -1,0 +1,120 @@
+"""`calibrate`: weights that make one sample like a known population."""
+
+from collections.abc import Callable, Mapping
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from cvxcausal.columns import check_frame
+from cvxcausal.errors import InputError
+from cvxcausal.study.design import Design
+from cvxcausal.study.options import make_balancer, read_base
+from cvxcausal.study.sample import Sample
+from cvxcausal.study.source import Source
+from cvxcausal.study.targets import frame_targets, mapped_targets
+from cvxcausal.study.terms import Expansion
+from cvxcausal.study.weighting import Weighting
+
+
+def calibrate(
+    data: pd.DataFrame,
+    targets: Mapping[Any, Any] | pd.Series | pd.DataFrame,
+    sampling_weights: Any = None,
+    *,
+    total: float | None = None,
+    covariates: Any = None,
+    target_weights: Any = None,
+    categorical: Any = (),
+    moments: Any = 1,
+    interactions: bool = False,
+    quantiles: Any = None,
+    missing: str = "raise",
+    base_weights: Any = None,
+    tolerance: Any = 0.0,
+    bounds: tuple[float, float] | None = None,
+    divergence: Any = "entropy",
+    constraints: Callable[[Any], Any] | None = None,
+    penalty: Callable[[Any], Any] | None = None,
+    solver: Any = "auto",
+    accuracy: float = 1e-6,
+) -> Weighting:
+    """Weight a sample so that it has a population's means and shares.
+
+    Parameters
+    ----------
+    data : DataFrame
+    targets : mapping, Series or DataFrame
+        Means and shares, as in ``{"age": 41.2, "sex=F": 0.51}`` or ``{"sex": {"F": 0.51}}``, or
+        the population's own rows. Standard errors take the targets as known.
+    sampling_weights : column name, Series or array, optional
+        The design weights.
+    total : float, optional
+        What the weights sum to. The default is a target frame's total weight, or else the
+        sampling weights' sum.
+    covariates : list of column names, or formula, optional
+        With a target frame, what to match. The default is all its columns.
+    target_weights : column name, Series or array, optional
+        Weights for the rows of a target frame.
+    moments, interactions, quantiles
+        With a target frame, as in `balance`.
+    categorical, missing, base_weights, bounds, constraints, penalty, solver, accuracy
+        As in `balance`.
+    tolerance : float, or mapping from covariate or term to float
+        The largest gap from a target, in the sample's SDs.
+    divergence : {"entropy", "quadratic", "likelihood"} or Divergence
+        Entropy is raking. Quadratic with ``bounds=(-inf, inf)`` is linear calibration (GREG).
+
+    Returns
+    -------
+    Weighting
+        Its ``mean`` method estimates population means.
+
+    Examples
+    --------
+    >>> import cvxcausal as cc
+    >>> fit = cc.calibrate(cc.datasets.nhefs(), {"age": 45, "sex=1": 0.5})
+    >>> round(fit.mean("age").estimate, 6)
+    45.0
+    """
+    source = Source.read(data, sampling_weights)
+    if total is not None and not (isinstance(total, Real) and 0 < total < np.inf):
+        raise InputError(f"total must be a positive number, not {total!r}.")
+    expansion = Expansion(covariates, categorical, moments, interactions, quantiles, missing)
+    if isinstance(targets, pd.DataFrame):
+        population = Source.read(check_frame(targets, "targets"), target_weights, "target_weights")
+        if covariates is None and isinstance(target_weights, str | int):
+            others = [name for name in targets.columns if name != target_weights]
+            expansion = Expansion(others, categorical, moments, interactions, quantiles, missing)
+        terms, matrix, goals = frame_targets(source, population, expansion)
+        total = float(population.sampling.sum()) if total is None else total
+    elif isinstance(targets, Mapping | pd.Series):
+        unused = (covariates, target_weights, quantiles)
+        if moments != 1 or interactions or any(option is not None for option in unused):
+            raise InputError(
+                "covariates, target_weights, moments, interactions and quantiles need a data frame "
+                "as targets. With a mapping, add a column for each further term and give its mean."
+            )
+        terms, matrix, goals = mapped_targets(source, targets, expansion)
+    else:
+        raise InputError(
+            "targets must be a mapping such as {'age': 41.2, 'sex=F': 0.51} or a DataFrame, not "
+            f"{type(targets).__name__}."
+        )
+    design, rows = Design("survey", "population mean"), np.arange(len(source))
+    sample = Sample(design, terms, [matrix], rows, source.sampling, [0, len(source)])
+    method = make_balancer(
+        sample,
+        goals,
+        read_base(source, sample, base_weights),
+        tolerance=tolerance,
+        bounds=bounds,
+        divergence=divergence,
+        constraints=constraints,
+        penalty=penalty,
+        solver=solver,
+        accuracy=accuracy,
+        total=total,
+    )
+    return Weighting(source, sample, method, method.weigh(sample))

@@ -1,0 +1,198 @@
+"""Who is compared with whom: the treatment's levels, the estimand and the cohorts."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from cvxcausal.columns import (
+    Factor,
+    as_names,
+    level_text,
+    read_column,
+    read_factor,
+    read_numbers,
+    suggestion,
+)
+from cvxcausal.errors import InputError
+from cvxcausal.study.moments import Floats, Positions
+from cvxcausal.study.source import Source, choice
+
+_CONTROL_AND_TREATED = [("0", "1"), ("false", "true"), ("no", "yes"), ("n", "y")]
+
+
+@dataclass(frozen=True, eq=False)
+class Design:
+    """The groups of a study. Arms and cohorts are numbered by position in their tuples.
+
+    `kind` is "binary", "categorical", "continuous" or "survey"; the last two have one arm. `focal`
+    is the arm that the others are weighted to, or None. `dose` is a continuous treatment, in
+    source order.
+    """
+
+    kind: str
+    estimand: str
+    treatment: Hashable | None = None
+    levels: tuple[Any, ...] = ("all",)
+    reference: int = 0
+    focal: int | None = None
+    dose: Floats | None = None
+    by: tuple[Hashable, ...] = ()
+    cohorts: tuple[Any, ...] = (None,)
+
+    @property
+    def has_arms(self) -> bool:
+        return len(self.levels) > 1
+
+    def arm_name(self, arm: int) -> str:
+        return f"{self.treatment}={level_text(self.levels[arm])}" if self.has_arms else "all rows"
+
+    def cohort_name(self, cohort: int) -> str:
+        values = self.cohorts[cohort] if len(self.by) > 1 else (self.cohorts[cohort],)
+        pairs = zip(self.by, values, strict=True)
+        return ", ".join(f"{name}={level_text(value)}" for name, value in pairs)
+
+    def cell_name(self, cohort: int, arm: int) -> str:
+        group = f"the arm {self.arm_name(arm)}" if self.has_arms else "the sample"
+        return f"{group} in the cohort {self.cohort_name(cohort)}" if self.by else group
+
+    def cell_key(self, cohort: int, arm: int) -> Any:
+        return (self.cohorts[cohort], self.levels[arm]) if self.by else self.levels[arm]
+
+    def with_reference(self, reference: Any) -> "Design":
+        if reference is None:
+            return self
+        arm = find_level(reference, self.levels, "reference")
+        if self.kind == "binary" and arm != self.reference:
+            raise InputError(
+                "A binary effect is always treated against control, and reference="
+                f"{reference!r} is the treated level. Use treated= to swap them."
+            )
+        return replace(self, reference=arm)
+
+
+def find_level(given: Any, levels: Sequence[Any], role: str) -> int:
+    """Find a level by its value, or else by how it is written."""
+    texts = [level_text(level) for level in levels]
+    if np.ndim(given) == 0 or isinstance(given, tuple):
+        if given in levels:
+            return list(levels).index(given)
+        if level_text(given) in texts:
+            return texts.index(level_text(given))
+    raise InputError(f"{role}={given!r} is not among the levels. {suggestion(given, levels)}")
+
+
+def read_treatment(
+    source: Source,
+    treatment: Any,
+    estimand: str,
+    treatment_type: str | None,
+    treated: Any,
+    focal: Any,
+    reference: Any,
+) -> tuple[Design, Positions]:
+    """Give the design and each row's arm."""
+    series = source.column(treatment, "the treatment")
+    if treatment_type is not None:
+        types = ("binary", "categorical", "continuous")
+        treatment_type = choice(treatment_type, "treatment_type", types)
+    if treatment_type == "continuous":
+        if estimand == "ATC" or any(level is not None for level in (treated, focal, reference)):
+            raise InputError(
+                "A continuous treatment has no levels, and its effect is for the whole sample. "
+                "Leave out estimand, treated, focal and reference."
+            )
+        return _continuous(series), np.zeros(len(source), dtype=np.intp)
+
+    factor = read_factor(series)
+    _check_levels(series, factor, treatment_type)
+    if focal is not None and estimand not in ("ATT", "ATC"):
+        raise InputError(f"focal names the ATT's target level. Leave it out for the {estimand}.")
+    target = None if focal is None else find_level(focal, factor.levels, "focal")
+    if len(factor.levels) == 2:
+        design = _binary(factor, estimand, treated, target)
+    else:
+        design = _categorical(factor, estimand, treated, target)
+    return design.with_reference(reference), factor.codes
+
+
+def read_cohorts(source: Source, design: Design, by: Any) -> tuple[Design, Positions | None]:
+    """Add the cohorts of `by` to the design, and give each row's cohort."""
+    names = as_names(by)
+    if not names:
+        return design, None
+    factors = [read_factor(source.column(name, "by")) for name in names]
+    if len(factors) == 1:
+        return replace(design, by=tuple(names), cohorts=factors[0].levels), factors[0].codes
+    shape = [len(factor.levels) for factor in factors]
+    cells = np.ravel_multi_index([factor.codes for factor in factors], shape)
+    codes, present = pd.factorize(cells, sort=True)
+    cohorts = tuple(
+        tuple(factor.levels[code] for factor, code in zip(factors, cell, strict=True))
+        for cell in zip(*np.unravel_index(present, shape), strict=True)
+    )
+    return replace(design, by=tuple(names), cohorts=cohorts), codes
+
+
+def _continuous(series: pd.Series) -> Design:
+    dose = read_numbers(series, "the treatment").copy()
+    if dose.min() == dose.max():
+        raise InputError(
+            f"The treatment {series.name!r} has one value, so it has no effect to fit."
+        )
+    return Design("continuous", "ATE", series.name, dose=dose)
+
+
+def _check_levels(series: pd.Series, factor: Factor, treatment_type: str | None) -> None:
+    count = len(factor.levels)
+    if count == 1:
+        raise InputError(
+            f"The treatment {factor.name!r} has only the level {factor.levels[0]!r}, so there is "
+            "nothing to compare. To weight one sample to a population, use calibrate."
+        )
+    if count == 2 or treatment_type == "categorical":
+        return
+    shown = ", ".join(map(repr, factor.levels[:5])) + (", ..." if count > 5 else "")
+    if treatment_type == "binary":
+        raise InputError(f"The treatment {factor.name!r} has {count} levels ({shown}), not two.")
+    if not isinstance(read_column(series), Factor):
+        raise InputError(
+            f"The treatment {factor.name!r} has {count:,} numeric values ({shown}), which is "
+            "ambiguous. Pass treatment_type='categorical' or treatment_type='continuous'."
+        )
+
+
+def _binary(factor: Factor, estimand: str, treated: Any, focal: int | None) -> Design:
+    texts = tuple(level_text(level).strip().casefold() for level in factor.levels)
+    if treated is not None:
+        arm = find_level(treated, factor.levels, "treated")
+    elif texts in _CONTROL_AND_TREATED or texts[::-1] in _CONTROL_AND_TREATED:
+        arm = int(texts in _CONTROL_AND_TREATED)
+    elif focal is not None:
+        arm = focal if estimand == "ATT" else 1 - focal
+    else:
+        first, second = factor.levels
+        raise InputError(
+            f"The treatment {factor.name!r} has the levels {first!r} and {second!r}. Say which is "
+            f"the treated one, as in treated={second!r}."
+        )
+    if estimand == "ATC" and focal == arm:
+        raise InputError("The ATC's target is the control level, but focal names the treated one.")
+    if estimand in ("ATT", "ATC"):
+        if focal is None:
+            focal = arm if estimand == "ATT" else 1 - arm
+        estimand = "ATT" if focal == arm else "ATC"
+    return Design("binary", estimand, factor.name, factor.levels, 1 - arm, focal)
+
+
+def _categorical(factor: Factor, estimand: str, treated: Any, focal: int | None) -> Design:
+    if treated is not None or estimand == "ATC" or (estimand == "ATT" and focal is None):
+        shown = ", ".join(map(repr, factor.levels[:8]))
+        raise InputError(
+            f"The treatment {factor.name!r} has {len(factor.levels)} levels ({shown}), so no one "
+            "of them is treated or control. Pass estimand='ATE', or estimand='ATT' with focal= "
+            "set to the level that the others should resemble."
+        )
+    return Design("categorical", estimand, factor.name, factor.levels, 0, focal)

@@ -1,0 +1,120 @@
+"""Each estimand as balancing problems: which features of a cell must have which means."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from cvxcausal.study.moments import Floats, moments
+from cvxcausal.study.sample import Sample
+from cvxcausal.study.source import Source
+from cvxcausal.study.terms import Terms
+
+
+class Goal(NamedTuple):
+    """One cell's problem. `slack` is the raw tolerance that the user's tolerance allows."""
+
+    features: Floats
+    target: Floats
+    scale: Floats
+    slack: Floats
+
+
+class Goals(ABC):
+    """Writes the goal of every reweighted cell."""
+
+    @abstractmethod
+    def goal(self, sample: Sample, cohort: int, arm: int, tolerance: Floats) -> Goal:
+        """Write a cell's goal, given each term's tolerance in the balance table's units."""
+
+    @abstractmethod
+    def target_influence(self, sample: Sample, cohort: int, goal: Goal, slopes: Floats) -> Floats:
+        """Give the influence of the cohort's target rows on ``goal.target @ slopes``."""
+
+    def names(self, sample: Sample) -> tuple[str, ...]:
+        return sample.terms.names
+
+    def slack_share(self, sample: Sample) -> float | None:
+        """Give a cell's tolerance in SDs for a user's tolerance of 1, if all features get one."""
+        return 1.0
+
+
+class ArmGoals(Goals):
+    """Give each arm the means of the focal arm, or of everyone."""
+
+    def goal(self, sample: Sample, cohort: int, arm: int, tolerance: Floats) -> Goal:
+        scale = sample.scale
+        slack = tolerance * self.slack_share(sample) * scale
+        return Goal(sample.block(cohort, arm), sample.target_moments(cohort).mean, scale, slack)
+
+    def target_influence(self, sample: Sample, cohort: int, goal: Goal, slopes: Floats) -> Floats:
+        blocks = [sample.block(cohort, arm) for arm in sample.target_arms]
+        gaps = np.concatenate([block @ slopes for block in blocks]) - goal.target @ slopes
+        sampling = sample.sampling[sample.target(cohort)]
+        return sampling / sampling.sum() * gaps
+
+    def slack_share(self, sample: Sample) -> float:
+        # Two arms that are each within half of the tolerance are within it of each other.
+        return 0.5 if sample.design.focal is None else 1.0
+
+
+@dataclass(frozen=True, eq=False)
+class PopulationGoals(Goals):
+    """Give the sample known means. A target frame is kept as `source`, with its terms in `rows`."""
+
+    means: Floats
+    rows: Floats | None = None
+    source: Source | None = None
+
+    def goal(self, sample: Sample, cohort: int, arm: int, tolerance: Floats) -> Goal:
+        return Goal(sample.block(cohort, arm), self.means, sample.scale, tolerance * sample.scale)
+
+    def target_influence(self, sample: Sample, cohort: int, goal: Goal, slopes: Floats) -> Floats:
+        return np.zeros(len(goal.features))
+
+
+@dataclass(frozen=True, eq=False)
+class DoseGoals(Goals):
+    """Make a continuous treatment uncorrelated with every term, and keep all their means.
+
+    The features are the terms, then `held` (the treatment and any higher powers whose means are
+    kept, in source order), then the products of the centred treatment and the centred terms.
+    """
+
+    held_terms: Terms
+    held: Floats
+    held_scale: Floats
+
+    def goal(self, sample: Sample, cohort: int, arm: int, tolerance: Floats) -> Goal:
+        rows, block = sample.cohort(cohort), sample.block(cohort, arm)
+        held = self.held[sample.rows[rows]]
+        means = sample.cell_moments(cohort, arm).mean
+        held_means = moments(held, sample.sampling[rows]).mean
+        n_kept = len(means) + len(held_means)
+        features = np.empty((len(block), n_kept + len(means)), order="F")
+        features[:, : len(means)], features[:, len(means) : n_kept] = block, held
+        np.subtract(block, means, out=features[:, n_kept:])
+        features[:, n_kept:] *= held[:, :1] - held_means[0]
+        product_scale = sample.scale * sample.dose_scale
+        return Goal(
+            features,
+            np.concatenate([means, held_means, np.zeros(len(means))]),
+            np.concatenate([sample.scale, self.held_scale, product_scale]),
+            np.concatenate([np.zeros(n_kept), tolerance * product_scale]),
+        )
+
+    def target_influence(self, sample: Sample, cohort: int, goal: Goal, slopes: Floats) -> Floats:
+        # The products' target is 0 in every sample. Moving their centres changes nothing, to first
+        # order, because the means are kept.
+        kept = slice(len(slopes) - len(sample.terms.names))
+        sampling = sample.sampling[sample.cohort(cohort)]
+        gaps = goal.features[:, kept] @ slopes[kept] - goal.target[kept] @ slopes[kept]
+        return sampling / sampling.sum() * gaps
+
+    def names(self, sample: Sample) -> tuple[str, ...]:
+        products = (f"{sample.design.treatment}*{name}" for name in sample.terms.names)
+        return (*sample.terms.names, *self.held_terms.names, *products)
+
+    def slack_share(self, sample: Sample) -> None:
+        return None

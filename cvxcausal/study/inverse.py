@@ -1,0 +1,146 @@
+"""`inverse_propensity`: weights from a model of who gets treated."""
+
+import warnings
+from collections.abc import Hashable
+from numbers import Real
+from typing import Any
+
+import pandas as pd
+
+from cvxcausal.columns import read_factor
+from cvxcausal.errors import InputError
+from cvxcausal.study.design import read_treatment
+from cvxcausal.study.inverter import EXTREME, Inverter, extreme_scores
+from cvxcausal.study.logistic import LogisticScores
+from cvxcausal.study.sample import Sample
+from cvxcausal.study.scores import LearnedScores, Scorer, read_scores
+from cvxcausal.study.source import Source, choice
+from cvxcausal.study.terms import Expansion
+from cvxcausal.study.weighting import Weighting
+
+
+def inverse_propensity(
+    data: pd.DataFrame,
+    treatment: Hashable,
+    covariates: Any = (),
+    propensity: Any = None,
+    estimand: str = "ATE",
+    *,
+    cross_fit: bool = True,
+    groups: Any = None,
+    clip: float = 0.0,
+    treated: Any = None,
+    focal: Any = None,
+    reference: Any = None,
+    treatment_type: str | None = None,
+    categorical: Any = (),
+    moments: Any = 1,
+    interactions: bool = False,
+    quantiles: Any = None,
+    missing: str = "raise",
+    sampling_weights: Any = None,
+) -> Weighting:
+    """Weight each row by the inverse of its probability of the treatment that it got.
+
+    These weights balance only in expectation, so the result's certificate reports the imbalance
+    that remains. Pass the result to `balance` as ``base_weights`` to remove it.
+
+    Parameters
+    ----------
+    data : DataFrame
+    treatment : column name
+        With two or more levels.
+    covariates : list of column names, or formula
+        What the model sees and the diagnostics show. Optional if the scores are given.
+    propensity : classifier, "logistic", column name, Series, array or DataFrame, optional
+        The default is ``StackedPropensity()``. A classifier is copied and fitted afresh.
+        ``"logistic"`` is maximum likelihood on all rows, and its sandwich counts the fit. Scores
+        are the probability of the treated level, or a column for each level.
+    estimand : {"ATE", "ATT", "ATC", "ATO"}
+        ``"ATO"`` gives overlap weights, which stay bounded.
+    cross_fit : bool
+        Score each row with a classifier that did not see it. If False, with one fitted on all rows.
+    groups : column name, Series or array, optional
+        Ids whose rows stay in the same fold.
+    clip : float
+        Keep the scores within ``[clip, 1 - clip]``.
+    treated, focal, reference, treatment_type, categorical, moments, interactions, quantiles, \
+missing, sampling_weights
+        As in `balance`.
+
+    Returns
+    -------
+    Weighting
+
+    Raises
+    ------
+    InputError
+        If a column or an argument cannot be used, or a weight would be infinite.
+
+    Warns
+    -----
+    UserWarning
+        If some rows of the target population have next to no chance of one of the arms.
+
+    Examples
+    --------
+    >>> import cvxcausal as cc
+    >>> fit = cc.inverse_propensity(cc.datasets.nhefs(), "qsmk", ["age", "sex"], "logistic")
+    >>> fit.certificate.ok
+    False
+    """
+    source = Source.read(data, sampling_weights)
+    estimand = choice(estimand, "estimand", ("ATE", "ATT", "ATC", "ATO"))
+    if treatment_type == "continuous":
+        raise InputError("A continuous treatment has no probability to invert. Use balance.")
+    if not (isinstance(clip, Real) and 0 <= clip < 0.5):
+        raise InputError(f"clip must be a number from 0 up to 0.5, such as 0.01, not {clip!r}.")
+    if cross_fit not in (True, False):
+        raise InputError("cross_fit must be True or False. Set folds with StackedPropensity(cv=).")
+    design, arms = read_treatment(
+        source, treatment, estimand, treatment_type, treated, focal, reference
+    )
+    expansion = Expansion(covariates, categorical, moments, interactions, quantiles, missing)
+    sample = Sample.build(source, design, expansion, arms)
+    method = Inverter(_scorer(source, sample, propensity, bool(cross_fit), groups), float(clip))
+    fitted = method.weigh(sample)
+    _, scarce = extreme_scores(design, method.clipped(fitted.scores))
+    if scarce:
+        warnings.warn(
+            f"Extreme propensity scores: {scarce:,} of the rows have under a {EXTREME:.0%} chance "
+            f"of one of the arms, so the {design.estimand} rests on few comparable rows. See the "
+            "result's summary(), or use estimand='ATO'.",
+            stacklevel=2,
+        )
+    return Weighting(source, sample, method, fitted)
+
+
+def _scorer(
+    source: Source, sample: Sample, propensity: Any, cross_fit: bool, groups: Any
+) -> Scorer:
+    is_logistic = isinstance(propensity, str) and propensity == "logistic"
+    if is_logistic and "logistic" in source.data.columns:
+        raise InputError(
+            "propensity='logistic' could mean the regression or the column of that name. Rename "
+            "the column, or pass data['logistic']."
+        )
+    if not (is_logistic or propensity is None or hasattr(propensity, "get_params")):
+        return read_scores(source, sample.design, propensity)
+    if not sample.terms.names:
+        raise InputError("A propensity model needs covariates. Name at least one.")
+    if is_logistic:
+        return LogisticScores()
+
+    from sklearn.base import clone
+
+    from cvxcausal.propensity import StackedPropensity
+
+    if propensity is None or isinstance(propensity, StackedPropensity):
+        name, stack = "the stack", StackedPropensity() if propensity is None else clone(propensity)
+    else:
+        # A stack of one has the folds, the encoding and the checks on its probabilities.
+        name = type(propensity).__name__
+        stack = StackedPropensity({name: propensity}, cv=10 if cross_fit else 2)
+    ids = None if groups is None else read_factor(source.per_row(groups, "groups"), ids=True).codes
+    description = f"{name}, {'out of fold' if cross_fit else 'refitted on all rows'}"
+    return LearnedScores(stack, sample.covariate_frame(source), ids, cross_fit, description)

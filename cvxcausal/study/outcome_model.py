@@ -1,0 +1,117 @@
+"""Outcome regressions for the doubly robust estimator."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from sklearn.base import clone, is_classifier
+from sklearn.compose import ColumnTransformer
+from sklearn.pipeline import Pipeline
+from sklearn.utils.validation import has_fit_parameter
+
+from cvxcausal.errors import InputError
+from cvxcausal.propensity.folds import make_folds
+from cvxcausal.study.moments import Floats, Positions
+from cvxcausal.study.sample import Sample
+from cvxcausal.study.source import Source
+
+
+@dataclass(frozen=True, eq=False)
+class OutcomeModel:
+    """A regressor to fit in each arm. `features` and `clusters` are in source order."""
+
+    estimator: Any
+    features: Any
+    folds: int | None
+    clusters: Positions | None
+    seed: int
+
+    @classmethod
+    def read(
+        cls,
+        estimator: Any,
+        source: Source,
+        sample: Sample,
+        outcome: Floats,
+        folds: int | None,
+        clusters: Positions | None,
+        seed: int,
+    ) -> "OutcomeModel":
+        if not sample.design.has_arms or not sample.terms.names:
+            raise InputError("outcome_model needs a treatment with levels, and covariates to use.")
+        if isinstance(estimator, type) or not all(
+            hasattr(estimator, name) for name in ("fit", "predict")
+        ):
+            raise InputError(
+                "outcome_model must be a scikit-learn regressor such as LinearRegression(), not "
+                f"{estimator!r}."
+            )
+        if _classifies(estimator) and not (
+            np.isin(outcome, (0, 1)).all() and hasattr(estimator, "predict_proba")
+        ):
+            raise InputError(
+                "A classifier as outcome_model needs a 0/1 outcome and predict_proba. Use a "
+                "regressor."
+            )
+        estimator = clone(estimator, safe=False)
+        parameters = estimator.get_params() if hasattr(estimator, "get_params") else {}
+        for key, value in parameters.items():
+            if key.rpartition("__")[2] == "random_state" and value is None:
+                estimator.set_params(**{key: seed})
+        if any(isinstance(part, ColumnTransformer) for part in parameters.values()):
+            features = sample.covariate_frame(source)
+        else:
+            features = sample.in_source_order(sample.matrix())
+            if sample.design.by:
+                cohorts = pd.get_dummies(sample.in_source_order(sample.cohort_of_row))
+                features = np.hstack([features, cohorts.to_numpy(dtype=np.float64)])
+        return cls(estimator, features, folds, clusters, seed)
+
+    def predict(self, sample: Sample, outcome: Floats) -> dict[int, Floats]:
+        """Predict every row's outcome under each reweighted arm."""
+        everyone = np.arange(len(outcome))
+        folds = [(everyone, everyone)]
+        if self.folds is not None:
+            # Grouping by row keeps a bootstrap replicate's copies of it together.
+            groups = sample.rows if self.clusters is None else self.clusters[sample.rows]
+            folds = make_folds(self.folds, sample.arm_of_row, groups, self.seed)
+        predictions = {}
+        for arm in sample.arms:
+            if arm != sample.design.focal:
+                predictions[arm] = np.empty(len(outcome))
+                for train, test in folds:
+                    train = train[sample.arm_of_row[train] == arm]
+                    predictions[arm][test] = self._fit_predict(sample, outcome, train, test)
+        return predictions
+
+    def _fit_predict(
+        self, sample: Sample, outcome: Floats, train: Positions, test: Positions
+    ) -> Floats:
+        if np.ptp(outcome[train]) == 0:
+            return np.full(len(test), outcome[train[0]])
+        model, sampling = clone(self.estimator, safe=False), sample.sampling[train]
+        keyword = _weight_keyword(model) if np.ptp(sampling) else None
+        options = {} if keyword is None else {keyword: sampling / sampling.mean()}
+        seen, unseen = (self.features.take(sample.rows[rows], axis=0) for rows in (train, test))
+        try:
+            model.fit(seen, outcome[train], **options)
+            values = (
+                model.predict_proba(unseen)[:, 1] if _classifies(model) else model.predict(unseen)
+            )
+        except (ValueError, TypeError) as error:
+            raise InputError(f"outcome_model failed: {error}") from error
+        if not np.isfinite(values).all():
+            raise InputError("outcome_model predicted NaN or infinity. Use another model.")
+        return np.ravel(values)
+
+
+def _classifies(estimator: Any) -> bool:
+    return hasattr(estimator, "__sklearn_tags__") and is_classifier(estimator)
+
+
+def _weight_keyword(model: Any) -> str | None:
+    if isinstance(model, Pipeline):
+        keyword = _weight_keyword(model[-1])
+        return keyword and f"{model.steps[-1][0]}__{keyword}"
+    return "sample_weight" if has_fit_parameter(model, "sample_weight") else None

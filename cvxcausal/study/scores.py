@@ -1,0 +1,119 @@
+"""Where propensity scores come from: the user, or a classifier fitted here."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from cvxcausal.columns import per_row, read_numbers
+from cvxcausal.columns.lookup import match_rows
+from cvxcausal.errors import InputError
+from cvxcausal.study.design import Design, find_level
+from cvxcausal.study.moments import Floats, Positions
+from cvxcausal.study.sample import Sample
+from cvxcausal.study.source import Source
+
+_SUM_ROUNDING = 1e-5
+
+
+class Scores(NamedTuple):
+    """Each row's probability of each arm, in sample order, and the model that gave them."""
+
+    probabilities: Floats
+    model: Any = None
+
+
+class Scorer(ABC):
+    """A propensity model."""
+
+    description: str
+    refits = True
+
+    @abstractmethod
+    def score(self, sample: Sample, replicate: bool = False) -> Scores:
+        """Fit the model to the sample, or to a bootstrap replicate of it."""
+
+
+@dataclass(frozen=True, eq=False)
+class GivenScores(Scorer):
+    """The user's own probabilities, in source order."""
+
+    probabilities: Floats
+    description = "the scores given"
+    refits = False
+
+    def score(self, sample: Sample, replicate: bool = False) -> Scores:
+        return Scores(self.probabilities[sample.rows])
+
+
+@dataclass(frozen=True, eq=False)
+class LearnedScores(Scorer):
+    """An unfitted `StackedPropensity`, with its covariates and fold groups in source order."""
+
+    stack: Any
+    covariates: pd.DataFrame
+    groups: Positions | None
+    cross_fit: bool
+    description: str
+
+    def score(self, sample: Sample, replicate: bool = False) -> Scores:
+        from sklearn.base import clone
+
+        # In the user's row order, the folds are those of fitting the stack by hand.
+        order = np.argsort(sample.rows, kind="stable")
+        rows, sampling = sample.rows[order], sample.sampling[order]
+        groups = None if self.groups is None else self.groups[rows]
+        stack = clone(self.stack)
+        if replicate:
+            # Copies of one row must share a fold, or its score would not be out of fold.
+            groups = rows if groups is None else groups
+            stack.set_params(n_jobs=None, progress=False)
+        covariates = self.covariates.iloc[rows]
+        weights = None if sampling.min() == sampling.max() else sampling / sampling.mean()
+        stack.fit(covariates, sample.arm_of_row[order], sample_weight=weights, groups=groups)
+        probabilities = np.empty((len(rows), len(sample.arms)))
+        probabilities[order] = (
+            stack.cv_proba_ if self.cross_fit else stack.predict_proba(covariates)
+        )
+        return Scores(probabilities, stack)
+
+
+def read_scores(source: Source, design: Design, given: Any) -> GivenScores:
+    """Read the probability of the treated level, or a table with a column for each level."""
+    n_arms = len(design.levels)
+    if isinstance(given, pd.DataFrame) or np.ndim(given) == 2:
+        if np.shape(given)[1] != n_arms:
+            raise InputError(
+                f"propensity has {np.shape(given)[1]} columns, but the treatment has {n_arms} "
+                "levels. Give a column for each."
+            )
+        if isinstance(given, pd.DataFrame):
+            table = match_rows(given, source.data.index, "propensity")
+            arms = [find_level(name, design.levels, "propensity's column") for name in table]
+            columns = [table.iloc[:, position] for position in np.argsort(arms)]
+        else:
+            columns = [per_row(source.data, each, "propensity") for each in np.asarray(given).T]
+        probabilities = np.column_stack([_probability(source.restrict(c)) for c in columns])
+        if np.abs(probabilities.sum(axis=1) - 1).max() > _SUM_ROUNDING:
+            raise InputError("The rows of propensity do not sum to 1. Give probabilities.")
+        return GivenScores(probabilities)
+    if n_arms > 2:
+        raise InputError(
+            f"The treatment has {n_arms} levels, so propensity needs a column of probabilities for "
+            "each. Give a DataFrame whose columns are the levels."
+        )
+    treated = _probability(source.per_row(given, "propensity"))
+    pair = [1 - treated, treated]
+    return GivenScores(np.column_stack(pair if design.reference == 0 else pair[::-1]))
+
+
+def _probability(series: pd.Series) -> Floats:
+    values = read_numbers(series, "propensity")
+    if values.min() < 0 or values.max() > 1:
+        raise InputError(
+            f"Column {series.name!r} (given as propensity) runs from {values.min():.4g} to "
+            f"{values.max():.4g}. Give probabilities between 0 and 1, not logits or percentages."
+        )
+    return values

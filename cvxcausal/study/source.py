@@ -1,0 +1,81 @@
+"""The user's frame, less the rows whose sampling weight is zero."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from cvxcausal.columns import check_frame, get_column, per_row, read_weights, suggestion
+from cvxcausal.errors import InputError
+from cvxcausal.study.moments import Floats, Positions
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """Reads columns for the rows in the study, and puts results back on the frame's index.
+
+    A row with sampling weight zero affects nothing: not the levels, the medians or the count of
+    clusters. "Source order" is the frame's order without those rows.
+    """
+
+    data: pd.DataFrame
+    kept: Positions | None
+    sampling: Floats
+
+    @classmethod
+    def read(cls, data: Any, sampling_weights: Any, role: str = "sampling_weights") -> "Source":
+        # Later edits to the user's frame, such as sorting it in place, must not reach the fit.
+        data = check_frame(data).copy(deep=False)
+        if sampling_weights is None:
+            return cls(data, None, np.ones(len(data)))
+        sampling = read_weights(per_row(data, sampling_weights, role), role)
+        if sampling.all():
+            return cls(data, None, sampling.copy())
+        kept = np.flatnonzero(sampling)
+        return cls(data, kept, sampling[kept])
+
+    def __len__(self) -> int:
+        return len(self.sampling)
+
+    def column(self, name: Any, role: str) -> pd.Series:
+        return self.restrict(get_column(self.data, name, role))
+
+    def per_row(self, given: Any, role: str) -> pd.Series:
+        return self.restrict(per_row(self.data, given, role))
+
+    def restrict(self, labelled: Any) -> Any:
+        """Keep the study's rows of a Series or DataFrame that is in the frame's order."""
+        return labelled if self.kept is None else labelled.iloc[self.kept]
+
+    def labels(self, rows: Positions) -> pd.Index:
+        return self.data.index[self._in_frame(rows)]
+
+    def spread(self, values: Any, rows: Positions, fill: float) -> Any:
+        """Put the values of `rows` in the frame's order, with `fill` on the other rows."""
+        full = np.full((len(self.data), *values.shape[1:]), fill, dtype=values.dtype)
+        full[self._in_frame(rows)] = values
+        return full
+
+    def _in_frame(self, rows: Positions) -> Positions:
+        return rows if self.kept is None else self.kept[rows]
+
+
+def choice(value: Any, name: str, options: Sequence[str]) -> str:
+    """Return the option that `value` names, in any case."""
+    for option in options:
+        if isinstance(value, str) and value.casefold() == option.casefold():
+            return option
+    listed = ", ".join(map(repr, options))
+    hint = suggestion(value, options)
+    hint = f" {hint}" if hint.startswith("Did") else ""
+    raise InputError(f"{name} must be one of {listed}, not {value!r}.{hint}")
+
+
+def whole_number(value: Any, name: str, least: int) -> int:
+    """Return `value` if it is an integer of at least `least`."""
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+    return int(value)

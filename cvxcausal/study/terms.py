@@ -1,0 +1,208 @@
+"""Expand covariates into the terms to balance: levels, powers, products and quantiles."""
+
+import itertools
+from collections import Counter
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cvxcausal.columns import as_names, get_column, suggestion
+from cvxcausal.columns.memory import check_size
+from cvxcausal.errors import InputError
+from cvxcausal.study.moments import Floats, Positions
+from cvxcausal.study.source import Source, choice, whole_number
+from cvxcausal.study.variables import Reader, Recipe, Variable, is_two_valued, product
+
+# A power of a column this far from zero, in SDs, is almost a linear function of the lower powers.
+_FAR_FROM_ZERO = 1e3
+# Beyond this, squares overflow.
+_LARGEST_VALUE = 1e150
+
+
+@dataclass(frozen=True)
+class Expansion:
+    """What the user asked to balance."""
+
+    covariates: Any
+    categorical: Any = ()
+    moments: Any = 1
+    interactions: bool = False
+    quantiles: Any = None
+    missing: str = "raise"
+
+
+@dataclass(frozen=True, eq=False)
+class Terms:
+    """What the columns of a term matrix are.
+
+    `plain` maps each covariate to whether it was declared a factor, if the terms are no more than
+    the covariates themselves; otherwise it is None.
+    """
+
+    names: tuple[str, ...]
+    sources: tuple[tuple[str, ...], ...]
+    two_valued: NDArray[np.bool_]
+    plain: Mapping[Hashable, bool] | None = None
+
+
+def build_terms(
+    source: Source,
+    rows: Positions,
+    edges: Sequence[int],
+    expansion: Expansion,
+    treatment: Hashable | None = None,
+    population: Floats | None = None,
+) -> tuple[Terms, list[Floats]]:
+    """Build the terms of `rows`, as one matrix for each run between `edges`.
+
+    Quantiles are those under the weights `population`.
+    """
+    categorical = as_names(expansion.categorical)
+    for name in categorical:
+        get_column(source.data, name, "categorical")
+    fill = choice(expansion.missing, "missing", ("raise", "indicator")) == "indicator"
+    reader = Reader(source, rows, categorical, fill, treatment)
+    covariates = expansion.covariates
+    is_formula = isinstance(covariates, str) and covariates not in source.data.columns
+    if is_formula:
+        from cvxcausal.study.formula import formula_variables
+
+        variables, written = formula_variables(covariates, reader)
+    else:
+        listed = as_names(covariates)
+        for name in listed:
+            get_column(source.data, name, "a covariate")
+        variables, written = [reader.variable(name) for name in dict.fromkeys(listed)], []
+    variables += reader.missing_indicators
+
+    first = [recipe for variable in variables + written for recipe in variable.recipes]
+    extra = _higher_terms(variables, expansion, len(rows), len(first), population)
+    if is_formula:
+        spelt = {recipe.name for recipe in first}
+        extra = [recipe for recipe in extra if recipe.name not in spelt]
+    plain = None
+    if not (is_formula or extra or reader.filled):
+        plain = dict(reader.columns.keys())
+    return materialise(first + extra, edges, plain)
+
+
+def materialise(
+    recipes: Sequence[Recipe], edges: Sequence[int], plain: Mapping[Hashable, bool] | None = None
+) -> tuple[Terms, list[Floats]]:
+    """Compute the recipes a column at a time, into matrices that a solver need not copy."""
+    names = tuple(recipe.name for recipe in recipes)
+    repeated = [name for name, count in Counter(names).items() if count > 1]
+    if repeated:
+        raise InputError(f"Two terms would be called {repeated[0]!r}. Rename one of their columns.")
+    runs = [slice(start, stop) for start, stop in itertools.pairwise(edges)]
+    blocks = [np.empty((run.stop - run.start, len(recipes)), order="F") for run in runs]
+    two_valued = np.empty(len(recipes), dtype=bool)
+    with np.errstate(over="ignore", invalid="ignore"):
+        for j, recipe in enumerate(recipes):
+            values = recipe.values()
+            for run, block in zip(runs, blocks, strict=True):
+                block[:, j] = values[run]
+            if values.dtype != bool and not values @ values < _LARGEST_VALUE**2:
+                raise InputError(
+                    f"The term {recipe.name!r} is infinite, or too large to square, on some rows. "
+                    "Rescale its columns or change the expression."
+                )
+            two_valued[j] = values.dtype == bool or is_two_valued(values)
+    return Terms(names, tuple(recipe.sources for recipe in recipes), two_valued, plain), blocks
+
+
+def powers(recipe: Recipe, degree: int) -> list[Recipe]:
+    """Give a term's powers from 2 to `degree`."""
+    base = _near_zero(recipe, recipe.values(), degree)
+    return [_power(base, power) for power in range(2, degree + 1)]
+
+
+def _higher_terms(
+    variables: list[Variable],
+    expansion: Expansion,
+    n_rows: int,
+    n_first: int,
+    population: Floats | None,
+) -> list[Recipe]:
+    numbers = {v.recipes[0].name: v for v in variables if v.numeric}
+    degrees = {
+        name: whole_number(degree, "moments", 1)
+        for name, degree in _by_covariate(expansion.moments, numbers, "moments").items()
+    }
+    asked = {} if expansion.quantiles is None else expansion.quantiles
+    shares = {
+        name: _shares(given) for name, given in _by_covariate(asked, numbers, "quantiles").items()
+    }
+    if not isinstance(expansion.interactions, bool | np.bool_):
+        raise InputError("interactions must be True or False. Use a formula to choose some.")
+    sizes = [len(variable.recipes) for variable in variables]
+    n_pairs = (sum(sizes) ** 2 - sum(size**2 for size in sizes)) // 2 * int(expansion.interactions)
+    n_powers = sum(degrees.values()) - len(degrees)
+    check_size(n_rows, n_first + n_pairs + n_powers + sum(map(len, shares.values())))
+
+    recipes: list[Recipe] = []
+    multiplied = {variable: variable.recipes for variable in variables}
+    for name, variable in numbers.items():
+        degree = degrees.get(name, 1)
+        if degree == 1 and name not in shares and not expansion.interactions:
+            continue
+        recipe = variable.recipes[0]
+        values = recipe.values()
+        if expansion.interactions:
+            multiplied[variable] = [_near_zero(recipe, values, 2)]
+        if is_two_valued(values):
+            continue
+        recipes += powers(recipe, degree)
+        if name in shares:
+            cuts = np.quantile(values, shares[name], weights=population, method="inverted_cdf")
+            recipes += [
+                Recipe(f"{name}<={cut:.15g}", recipe.sources, partial(np.less_equal, values, cut))
+                for cut in np.unique(cuts)
+            ]
+    if expansion.interactions:
+        for left, right in itertools.combinations(multiplied.values(), 2):
+            recipes += map(product, itertools.product(left, right))
+    return recipes
+
+
+def _by_covariate(option: Any, numbers: Iterable[str], role: str) -> dict[str, Any]:
+    names = list(numbers)
+    if not isinstance(option, Mapping):
+        if role == "moments":
+            whole_number(option, role, 1)
+        return dict.fromkeys(names, option)
+    for name in option:
+        if str(name) not in names:
+            raise InputError(
+                f"{role} names {name!r}, which is not a numeric covariate. "
+                f"{suggestion(name, names)}"
+            )
+    return {str(name): value for name, value in option.items()}
+
+
+def _shares(given: Any) -> list[float]:
+    shares = as_names(given)
+    if not all(isinstance(share, float | np.floating) and 0 < share < 1 for share in shares):
+        raise InputError(f"quantiles must lie between 0 and 1, such as [0.25, 0.5], not {given!r}.")
+    return np.array(shares, dtype=np.float64).tolist()
+
+
+def _near_zero(recipe: Recipe, values: Floats, degree: int) -> Recipe:
+    """Subtract a round number from a column such as a timestamp, before it is multiplied.
+
+    Under exact balance that changes no weight, and the term's name shows it.
+    """
+    mean, sd = values.mean(), values.std()
+    if sd == 0 or abs(mean) <= sd * _FAR_FROM_ZERO ** (1 / max(degree - 1, 1)):
+        return recipe
+    centre = round(float(mean), -int(np.floor(np.log10(sd))))
+    name = f"({recipe.name}{-centre:+.15g})"
+    return Recipe(name, recipe.sources, partial(np.subtract, values, centre))
+
+
+def _power(recipe: Recipe, power: int) -> Recipe:
+    return Recipe(f"{recipe.name}^{power}", recipe.sources, lambda: recipe.values() ** power)

@@ -1,0 +1,38 @@
+"""The `tolerance` argument as one number for each term."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from cvxcausal.columns import suggestion
+from cvxcausal.errors import InputError
+from cvxcausal.problems.inputs import as_tolerance
+from cvxcausal.study.moments import Floats
+from cvxcausal.study.terms import Terms
+
+
+def term_tolerances(tolerance: Any, terms: Terms) -> Floats:
+    """Read a number, a sequence with one for each term, or a mapping by term or covariate.
+
+    A term's own entry comes first, then the least of its covariates' entries. Unlisted means 0.
+    """
+    if isinstance(tolerance, Mapping | pd.Series):
+        keys = [str(key) for key, _ in tolerance.items()]
+        values = as_tolerance([value for _, value in tolerance.items()] or 0.0, len(keys), None)
+        given = dict(zip(keys, values, strict=True))
+        known = dict.fromkeys([*terms.names, *(name for each in terms.sources for name in each)])
+        for key in given:
+            if key not in known:
+                raise InputError(
+                    f"tolerance names {key!r}, which is neither a covariate nor a term. "
+                    f"{suggestion(key, known)}"
+                )
+        return np.array(
+            [
+                given.get(name, min((given.get(source, 0.0) for source in sources), default=0.0))
+                for name, sources in zip(terms.names, terms.sources, strict=True)
+            ]
+        )
+    return as_tolerance(tolerance, len(terms.names), pd.Index(terms.names))

@@ -1,0 +1,345 @@
+"""The result of `balance`, `calibrate` and `inverse_propensity`."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from cvxcausal.errors import InputError
+from cvxcausal.study import diagnostics, labelling, table
+from cvxcausal.study.balancer import Balancer
+from cvxcausal.study.certificate import BalanceCertificate
+from cvxcausal.study.design import find_level
+from cvxcausal.study.effect import Effect
+from cvxcausal.study.frontier import tolerance_frontier
+from cvxcausal.study.goals import PopulationGoals
+from cvxcausal.study.inference import Request, infer
+from cvxcausal.study.method import Fitted, Method
+from cvxcausal.study.report import Report, Reported
+from cvxcausal.study.sample import Sample
+from cvxcausal.study.source import Source
+from cvxcausal.study.terms import Expansion
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Weighting(Reported):
+    """Weights for a data frame's rows, with their diagnostics and effects.
+
+    It never changes: each property is computed when asked for, and gives a new object. Mappings
+    with an entry for each reweighted group are keyed by level, or by (cohort, level) with ``by``.
+    """
+
+    _source: Source
+    _sample: Sample
+    _method: Method
+    _fitted: Fitted
+
+    @property
+    def data(self) -> pd.DataFrame:
+        """The data frame as it was when the weights were fitted."""
+        return self._source.data.copy(deep=False)
+
+    @property
+    def estimand(self) -> str:
+        """The population that the weights represent."""
+        return self._sample.design.estimand
+
+    @property
+    def weights(self) -> pd.Series:
+        """The final weights on the data's index, sampling weights included.
+
+        A focal group keeps its sampling weights. Each reweighted group sums to the target
+        population's total.
+        """
+        return self._on_index(self._fitted.weights, 0.0).rename("weight")
+
+    @property
+    def sampling_weights(self) -> pd.Series:
+        """The weights beforehand: those given, or ones."""
+        return self._on_index(self._sample.sampling, 0.0).rename("sampling_weight")
+
+    @property
+    def groups(self) -> pd.Series:
+        """Each row's treatment level, or ``"all"``; missing where the sampling weight is 0."""
+        design, codes = self._sample.design, self._on_index(self._sample.arm_of_row, -1)
+        levels = pd.Categorical.from_codes(codes, list(design.levels))
+        return pd.Series(levels, codes.index, name=design.treatment if design.has_arms else None)
+
+    @property
+    def terms(self) -> pd.DataFrame:
+        """The value of every term on every row; NaN where the sampling weight is 0."""
+        return self._on_index(self._sample.matrix(), np.nan, self._sample.terms.names)
+
+    @property
+    def multipliers(self) -> pd.Series | pd.DataFrame:
+        """The balance constraints' multipliers by term, with a column for each group if several.
+
+        Each is the derivative of the group's divergence in the term's target, in raw units.
+        """
+        return labelling.multipliers(self._sample, self._balancer("multipliers"), self._fitted)
+
+    @property
+    def solutions(self) -> dict[Any, Any]:
+        """Each reweighted group's `Solution`. Inverse propensity weights have none."""
+        return labelling.solutions(self._source, self._sample, self._method, self._fitted)
+
+    @property
+    def problems(self) -> dict[Any, Any]:
+        """Each reweighted group's problem, whose ``primal()`` and ``dual()`` are cvxpy programs."""
+        key = self._sample.design.cell_key
+        return {key(*cell): solved.problem for cell, solved in self._fitted.solved.items()}
+
+    @property
+    def certificate(self) -> BalanceCertificate:
+        """What the weights are proved to balance."""
+        sample, key = self._sample, self._sample.design.cell_key
+        gaps = table.imbalance(sample, self._fitted.weights, self._population)
+        return BalanceCertificate(
+            pd.Series(gaps, pd.Index(sample.terms.names, name="term"), name="imbalance"),
+            "correlation" if sample.design.kind == "continuous" else "SMD",
+            {key(*cell): each.solution.certificate for cell, each in self._fitted.solved.items()},
+        )
+
+    @property
+    def ess(self) -> pd.Series:
+        """Each level's effective sample size, ``sum(w)**2 / sum(w**2)``."""
+        return self.weight_table()["ess"]
+
+    @property
+    def propensity(self) -> pd.Series | pd.DataFrame:
+        """The probability of the treated level, or a column for each of more than two levels.
+
+        For entropy balancing these are the scores of `propensity_model`.
+        """
+        design = self._sample.design
+        scores = labelling.scores(self._sample, self._method, self._fitted)
+        if design.kind == "binary":
+            return self._on_index(scores[:, 1 - design.reference], np.nan).rename("propensity")
+        return self._on_index(scores, np.nan, design.levels)
+
+    @property
+    def propensity_model(self) -> Any:
+        """The model behind `propensity`.
+
+        For entropy balancing, the implied log-odds coefficients against the control or reference
+        level. For `inverse_propensity` with a classifier, the fitted `StackedPropensity`, whose
+        classes are the levels' positions; otherwise None.
+        """
+        return labelling.model(self._sample, self._method, self._fitted)
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """Anything unusual about the weights, in words."""
+        return diagnostics.notes(self._source, self._sample, self._method, self._fitted)
+
+    def effect(
+        self,
+        outcome: Any,
+        scale: str = "difference",
+        cluster: Any = None,
+        variance: str = "sandwich",
+        outcome_model: Any = None,
+        *,
+        strata: Any = None,
+        reference: Any = None,
+        cross_fit: bool | int | None = None,
+        replicates: int = 1000,
+        random_state: int | None = 0,
+        n_jobs: int | None = None,
+        progress: bool = True,
+    ) -> Effect:
+        """Estimate the treatment's effect on an outcome.
+
+        Parameters
+        ----------
+        outcome : column name, Series or array
+        scale : {"difference", "risk_ratio", "odds_ratio"}
+            A continuous treatment gives the weighted least-squares slope.
+        cluster, strata : column name, Series or array, optional
+            The units that were sampled independently, and the strata that they were drawn in.
+        variance : {"sandwich", "bootstrap", "fixed"}
+            The first two count the weights as estimated. ``"fixed"`` takes them as known (HC0).
+        outcome_model : scikit-learn regressor, optional
+            Makes the estimate doubly robust. A copy is fitted on the terms in each arm.
+        reference : level, optional
+            With more than two levels, the one to compare with.
+        cross_fit : bool or int, optional
+            Whether to cross-fit `outcome_model`, or on how many folds (True means 5). The default
+            is to do so only for inverse propensity weights.
+        replicates : int
+            How many the bootstrap draws.
+        random_state : int or None
+            Seeds the bootstrap, the folds and an unseeded `outcome_model`.
+        n_jobs : int, optional
+            joblib's number of workers. The result does not depend on it.
+        progress : bool
+            Show a progress bar during a long bootstrap.
+
+        Returns
+        -------
+        Effect
+
+        Raises
+        ------
+        SolveError
+            If more than a fifth of the bootstrap's replicates fail.
+        """
+        if self._sample.design.kind == "survey":
+            raise InputError("Calibrated weights have no treatment. Use mean() instead.")
+        return self._infer(
+            Request(
+                outcome,
+                scale,
+                cluster,
+                strata,
+                variance,
+                outcome_model,
+                cross_fit,
+                reference,
+                replicates,
+                random_state,
+                n_jobs,
+                progress,
+            )
+        )
+
+    def mean(
+        self,
+        outcome: Any,
+        cluster: Any = None,
+        strata: Any = None,
+        variance: str = "sandwich",
+        *,
+        replicates: int = 1000,
+        random_state: int | None = 0,
+        n_jobs: int | None = None,
+        progress: bool = True,
+    ) -> Effect:
+        """Estimate an outcome's population mean from calibrated weights.
+
+        The arguments are those of `effect`.
+        """
+        if self._sample.design.kind != "survey":
+            raise InputError(
+                "mean() is for calibrated weights. Use effect(), whose means are each level's."
+            )
+        return self._infer(
+            Request(
+                outcome,
+                "difference",
+                cluster,
+                strata,
+                variance,
+                None,
+                None,
+                None,
+                replicates,
+                random_state,
+                n_jobs,
+                progress,
+            )
+        )
+
+    def balance_table(
+        self, covariates: Any = None, *, cohort: Any = None, ks: bool = True, **expansion: Any
+    ) -> pd.DataFrame:
+        """Compare the groups before and after weighting, with a row for each term.
+
+        Parameters
+        ----------
+        covariates : list of column names, or formula, optional
+            Further covariates to show, below those that were fitted.
+        cohort : level, optional
+            Show one cohort of ``by`` and not the pool.
+        ks : bool
+            Whether to compute Kolmogorov-Smirnov distances, which sorts every term.
+        **expansion
+            ``categorical``, ``moments``, ``interactions``, ``quantiles`` and ``missing`` for
+            `covariates`, as in `balance`.
+
+        Returns
+        -------
+        DataFrame
+            ``smd``, ``difference``, ``variance_ratio``, ``ks`` and each group's ``mean``, with the
+            suffixes ``_before`` and ``_after``. Differences are treated less control; with more
+            levels, the largest. ``smd`` is ``difference / sd``, ``sd_of`` says whose SD that is,
+            and ``fitted`` whether the weights were fitted on the term. A continuous treatment has
+            ``correlation`` and ``mean``.
+        """
+        sample, weights = self._sample, self._fitted.weights
+        cohorts = list(sample.cohorts)
+        if cohort is not None:
+            cohorts = [find_level(cohort, sample.design.cohorts, "cohort")]
+        own = table.balance_table(sample, weights, self._population, cohorts, ks).assign(
+            fitted=True
+        )
+        if covariates is None:
+            if expansion:
+                raise InputError(f"{', '.join(expansion)} applies to covariates=, so give some.")
+            return own
+        sample, population = diagnostics.with_other_terms(
+            self._source, sample, self._population, Expansion(covariates, **expansion)
+        )
+        other = table.balance_table(sample, weights, population, cohorts, ks).assign(fitted=False)
+        return pd.concat([own, other[~other.index.isin(own.index)]])
+
+    def weight_table(self) -> pd.DataFrame:
+        """Give each level's rows, effective sizes, zeros, and range of weights over their mean."""
+        return diagnostics.weight_table(self._sample, self._fitted)
+
+    def extreme_weights(self, n: int = 5) -> pd.DataFrame:
+        """List the `n` heaviest rows of each reweighted level, with their share of its weight."""
+        return diagnostics.extreme_weights(self._source, self._sample, self._fitted, n)
+
+    def frontier(self, tolerances: Any = None, outcome: Any = None) -> pd.DataFrame:
+        """Refit at several tolerances, to see what balance costs in effective sample size.
+
+        Parameters
+        ----------
+        tolerances : sequence of float, optional
+            Each applies to every term. The default runs from 0 to 0.2.
+        outcome : column name, Series or array, optional
+            Add the pooled effect or mean, and its standard error.
+
+        Returns
+        -------
+        DataFrame
+            A row for each tolerance: ``tolerance``, ``status``, ``ess`` (of the reweighted groups
+            together), ``max_imbalance``, and ``estimate`` and ``std_error`` if asked for.
+        """
+        method = self._balancer("a frontier")
+        return tolerance_frontier(self, method, tolerances, outcome)
+
+    def summary(self) -> Report:
+        """Describe the weights, the balance and the certificate, as text that a notebook styles."""
+        return self._report(
+            diagnostics.details(self.balance_table(ks=False), self.extreme_weights(3))
+        )
+
+    def _report(self, details: Any = ()) -> Report:
+        title = diagnostics.title(self._sample, self._method)
+        sizes = self.weight_table().set_axis(map(self._sample.design.arm_name, self._sample.arms))
+        return Report.of(title, [sizes, *details, *self.certificate.statement, *self.notes])
+
+    def _infer(self, request: Request) -> Effect:
+        return infer(self._source, self._sample, self._method, self._fitted, request)
+
+    def _on_index(self, values: Any, fill: float, columns: Any = None) -> Any:
+        full, index = self._source.spread(values, self._sample.rows, fill), self._source.data.index
+        if columns is None:
+            return pd.Series(full, index, copy=False)
+        return pd.DataFrame(full, index, list(columns), copy=False)
+
+    def _balancer(self, wanted: str) -> Balancer:
+        if not isinstance(self._method, Balancer):
+            raise InputError(
+                f"Inverse propensity weights solve no balancing problem, which {wanted} would "
+                "need. Pass them to balance as base_weights first."
+            )
+        return self._method
+
+    @property
+    def _population(self) -> PopulationGoals | None:
+        goals = getattr(self._method, "goals", None)
+        return goals if isinstance(goals, PopulationGoals) else None
