@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from joblib import parallel_config
+from joblib import effective_n_jobs, parallel_config
 from sklearn import config_context
 from sklearn.base import clone
 from sklearn.exceptions import FitFailedWarning
@@ -151,7 +151,7 @@ def _learner_context(n_rows: int) -> Iterator[None]:
     with (
         _thread_limit(n_rows),
         # Under Dask a forest would otherwise spread itself, and add its trees in any order.
-        parallel_config(n_jobs=1),
+        parallel_config("threading", n_jobs=1) if effective_n_jobs(None) > 1 else nullcontext(),
         # The weight keywords name pipeline steps, which metadata routing would refuse.
         config_context(enable_metadata_routing=False),
     ):
