@@ -13,6 +13,10 @@ from cvxcausal.problems.inputs import Array
 from cvxcausal.problems.proximal import Kink
 from cvxcausal.problems.results import Certificate, Solution, Stats
 
+#: The powers of the number of rows by which a solver likes per-row weights, and the objective,
+#: to be multiplied.
+Magnify = tuple[float, float]
+
 
 @dataclass(frozen=True, eq=False)
 class Answer:
@@ -62,12 +66,11 @@ class Program:
         objective: cp.Minimize | cp.Maximize,
         constraints: Mapping[str, cp.Constraint],
         answer: Callable[[], Answer],
-        **derived: cp.Expression,
     ) -> "Program":
-        """Assemble a program; its variables go by their cvxpy names, beside `derived` ones."""
+        """Assemble a program; its variables go by their cvxpy names."""
         problem = cp.Problem(objective, list(constraints.values()))
         variables = {variable.name(): variable for variable in problem.variables()}
-        return cls(problem, variables | derived, constraints, answer)
+        return cls(problem, variables, constraints, answer)
 
     def __repr__(self) -> str:
         shapes = ", ".join(f"{item.name()} {item.shape}" for item in self.cvxpy.variables())
@@ -157,6 +160,10 @@ class Problem(ABC):
     @abstractmethod
     def solution(self, answer: Answer, stats: Stats, accuracy: float) -> Solution:
         """Clean an answer of rounding noise, label it, and attach its certificate."""
+
+    def program(self, form: str, conditioning: bool, magnify: Magnify) -> Program:
+        """The primal or the dual for a backend, which reads it through ``answer()`` alone."""
+        return self.primal(conditioning) if form == "primal" else self.dual(conditioning)
 
     def refusal(self, route: str) -> str | None:
         """Why there is no ``"primal"``, ``"dual"`` or ``"oracle"``; None if there is one."""

@@ -22,9 +22,13 @@ class Expressed(NamedTuple):
     penalty: cp.Expression
     constraints: dict[str, cp.Constraint]
 
-    def duals(self) -> dict[str, Any]:
+    def duals(self, unit: float = 1.0) -> dict[str, Any]:
         """The constraints' multipliers, in cvxpy's convention."""
-        return {name: rule.dual_value for name, rule in self.constraints.items()}
+        values = {name: rule.dual_value for name, rule in self.constraints.items()}
+        return {
+            name: [unit * part for part in value] if isinstance(value, list) else unit * value
+            for name, value in values.items()
+        }
 
     def violation(self) -> float:
         """How far the variables' current values are from meeting the constraints."""

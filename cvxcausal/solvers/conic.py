@@ -29,6 +29,9 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     "HIGHS": {"qp_regularization_value": 0.0},
 }
 
+#: Weights that sum to 1 suit Clarabel. The others stall on them, and were measured to do best so.
+MAGNIFY = {"SCS": (0.5, 0.0), "ECOS": (1.0, 1.0), "OSQP": (1.0, 1.0), "HIGHS": (1.0, 1.0)}
+
 #: Each solver's name for the two options that `solve` understands for all of them.
 LIMITS: dict[str, dict[str, str | None]] = {
     "SCS": {"max_iter": "max_iters", "time_limit": "time_limit_secs"},
@@ -81,7 +84,7 @@ class ConicSolver(Solver):
         settings = DEFAULTS.get(self._cvxpy_name, {}) | {
             native: value for key, value in options.items() if (native := names.get(key, key))
         }
-        program = getattr(problem, form)(conditioning)
+        program = problem.program(form, conditioning, MAGNIFY.get(self._cvxpy_name, (0, 0)))
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the certificate replaces warnings of inaccuracy
             data, chain, inverse = program.cvxpy.get_problem_data(

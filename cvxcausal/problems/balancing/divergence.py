@@ -29,8 +29,8 @@ class Divergence(ABC):
     exponential = False
 
     @abstractmethod
-    def expression(self, ratio: cp.Expression) -> cp.Expression:
-        """``f(ratio)``, convex by the DCP rules."""
+    def expression(self, weights: cp.Expression, base: cp.Expression) -> cp.Expression:
+        """``base * f(weights / base)``, convex by the DCP rules, with ``f``'s domain."""
 
     @abstractmethod
     def conjugate_expression(self, score: cp.Expression) -> cp.Expression:
@@ -46,7 +46,7 @@ class Divergence(ABC):
 
     def value(self, ratio: Array) -> Array:
         """``f(ratio)`` in NumPy. Override it for speed."""
-        return self.expression(cp.Constant(ratio)).value
+        return self.expression(cp.Constant(ratio), cp.Constant(np.ones_like(ratio))).value
 
 
 class Link:

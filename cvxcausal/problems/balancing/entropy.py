@@ -13,8 +13,8 @@ class Entropy(Divergence):
 
     exponential = True
 
-    def expression(self, ratio: cp.Expression) -> cp.Expression:
-        return -cp.entr(ratio) - ratio + 1
+    def expression(self, weights: cp.Expression, base: cp.Expression) -> cp.Expression:
+        return cp.kl_div(weights, base)
 
     def conjugate_expression(self, score: cp.Expression) -> cp.Expression:
         return cp.exp(score) - 1

@@ -11,8 +11,8 @@ from cvxcausal.problems.inputs import Array
 class EmpiricalLikelihood(Divergence):
     """``f(r) = r - 1 - log r``."""
 
-    def expression(self, ratio: cp.Expression) -> cp.Expression:
-        return ratio - 1 - cp.log(ratio)
+    def expression(self, weights: cp.Expression, base: cp.Expression) -> cp.Expression:
+        return cp.kl_div(base, weights)
 
     def conjugate_expression(self, score: cp.Expression) -> cp.Expression:
         return -cp.log(1 - score)

@@ -14,7 +14,7 @@ from cvxcausal.problems.balancing.certificate import audit, scores_of
 from cvxcausal.problems.balancing.divergence import Divergence, Link
 from cvxcausal.problems.balancing.oracle import BalancingOracle
 from cvxcausal.problems.balancing.pose import Pose
-from cvxcausal.problems.base import Answer, Problem, Program
+from cvxcausal.problems.base import Answer, Magnify, Problem, Program
 from cvxcausal.problems.checked import solve_checked
 from cvxcausal.problems.conditioning import column_moments
 from cvxcausal.problems.infeasibility import Feasibility
@@ -176,6 +176,11 @@ class Balancing(Problem):
     def dual(self, conditioning: bool = True) -> Program:
         self._require("dual")
         return programs.dual(self._pose, conditioning)
+
+    def program(self, form: str, conditioning: bool, magnify: Magnify) -> Program:
+        if form == "primal" and conditioning:
+            return programs.primal(self._pose, conditioning, magnify)
+        return super().program(form, conditioning, magnify)
 
     def oracle(self) -> BalancingOracle:
         self._require("oracle")

@@ -4,7 +4,7 @@ import cvxpy as cp
 import numpy as np
 
 from cvxcausal.problems.balancing.pose import Pose
-from cvxcausal.problems.base import Answer, Program
+from cvxcausal.problems.base import Answer, Magnify, Program
 from cvxcausal.problems.inputs import Array
 
 
@@ -20,49 +20,51 @@ def _terms(pose: Pose, conditioning: bool) -> tuple[Array, cp.Constant, cp.Const
     return basis, cp.Constant(features, name="features"), cp.Constant(target, name="target"), radius
 
 
-def primal(pose: Pose, conditioning: bool) -> Program:
-    """Minimise ``sum q f(w / q)`` subject to balance, ``sum w = 1`` and the bounds.
-
-    The variable is the ratio ``w / q``, whose size does not depend on the number of rows.
-    """
-    link, base = pose.link, cp.Constant(pose.base, name="base")
+def primal(pose: Pose, conditioning: bool, magnify: Magnify | None = None) -> Program:
+    """Minimise ``sum q f(w / q)`` subject to balance, ``sum w = 1`` and the bounds."""
+    link, n_rows = pose.link, len(pose.base)
+    total, factor = (1, 1) if magnify is None else (n_rows ** magnify[0], n_rows ** magnify[1])
     basis, features, target, radius = _terms(pose, conditioning)
-    ratio = cp.Variable(len(pose.base), name="ratio", nonneg=link.divergence.least_ratio == 0)
-    weights = cp.multiply(base, ratio)
+    base = cp.Constant(total * pose.base, name="base")
+    # Solved by hand, a weight of -1e-11 would make the objective's value infinite.
+    nonneg = magnify is None and link.divergence.least_ratio == 0
+    weights = cp.Variable(n_rows, name="weights", nonneg=nonneg)
 
-    objective = base @ link.divergence.expression(ratio)
-    if pose.lost_value:
-        objective += pose.lost_value
-    rules = {"balance": features.T @ weights == target, "total": cp.sum(weights) == 1}
+    objective = cp.sum(link.divergence.expression(weights, base))
+    rules = {"balance": features.T @ weights == target, "total": cp.sum(weights) == total}
     if link.has_low:
-        rules["lower"] = ratio >= link.low
+        rules["lower"] = weights >= link.low * base
     if link.has_high:
-        rules["upper"] = ratio <= link.high
+        rules["upper"] = weights <= link.high * base
+    if pose.lost_value:
+        objective += total * pose.lost_value
 
     own = None
     if radius.any() or pose.terms:
         imbalance = cp.Variable(len(pose.target), name="imbalance")
-        slack = (basis * pose.scale[:, None] * (radius > 0)).T @ imbalance
-        rules["balance"] = features.T @ weights == target + slack
+        slack = cp.Constant(total * (basis * pose.scale[:, None] * (radius > 0)).T, name="units")
+        rules["balance"] = features.T @ weights == target + slack @ imbalance
         twin = None
         if pose.terms and pose.terms.on_weights:
             # The twin's multiplier is what the user's terms charge each row, for the certificate.
-            twin = cp.multiply(base, cp.Variable(len(pose.base), name="twin"))
-            rules["row_prices"] = twin.args[1] == ratio
-        tolerances, own = pose.allowed(imbalance, twin)
+            twin = cp.Variable(n_rows, name="twin")
+            rules["row_prices"] = twin == weights
+        tolerances, own = pose.allowed(imbalance, None if twin is None else twin / total)
         rules |= tolerances | own.constraints
         if pose.terms and pose.terms.penalises:
-            objective += own.penalty
+            objective += total * own.penalty
 
     def answer() -> Answer:
-        duals = own.duals() if own else {}
+        found, unit = pose.scatter(weights.value / total), total / factor
         if rules["balance"].dual_value is None:
-            return Answer(pose.scatter(weights.value))
+            return Answer(found)
+        duals = own.duals(1 / factor) if own else {}
         if "row_prices" in rules:
-            duals["row_prices"] = pose.scatter(rules["row_prices"].dual_value / pose.base)
-        return Answer(pose.scatter(weights.value), -basis @ rules["balance"].dual_value, duals)
+            duals["row_prices"] = pose.scatter(unit * rules["row_prices"].dual_value)
+        return Answer(found, -unit * basis @ rules["balance"].dual_value, duals)
 
-    return Program.of(cp.Minimize(objective), rules, answer, weights=weights)
+    scaled = objective if factor == total else factor / total * objective
+    return Program.of(cp.Minimize(scaled), rules, answer)
 
 
 def dual(pose: Pose, conditioning: bool) -> Program:
@@ -78,7 +80,7 @@ def dual(pose: Pose, conditioning: bool) -> Program:
     objective = theta @ target
     if radius.any():
         objective -= cp.Constant(radius, name="tolerance") @ cp.abs(theta)
-    if link.is_softmax and SOFTMAX:
+    if link.is_softmax:
         definition = features @ theta == scores
         objective -= cp.log_sum_exp(scores + cp.Constant(np.log(pose.base), name="log_base"))
     else:
@@ -97,6 +99,3 @@ def dual(pose: Pose, conditioning: bool) -> Program:
         return Answer(pose.scatter(definition.dual_value), basis @ theta.value)
 
     return Program.of(cp.Maximize(objective), {"weights": definition}, answer)
-
-
-SOFTMAX = True

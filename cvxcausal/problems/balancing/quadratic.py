@@ -13,8 +13,8 @@ class ChiSquare(Divergence):
 
     least_ratio = -np.inf
 
-    def expression(self, ratio: cp.Expression) -> cp.Expression:
-        return cp.square(ratio - 1) / 2
+    def expression(self, weights: cp.Expression, base: cp.Expression) -> cp.Expression:
+        return cp.square(weights - base) / (2 * base)
 
     def conjugate_expression(self, score: cp.Expression) -> cp.Expression:
         return score + cp.square(score) / 2
