@@ -26,7 +26,7 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     "SCS": {"eps_abs": 1e-9, "eps_rel": 1e-9, "max_iters": 20_000},
     "ECOS": {"abstol": 1e-11, "reltol": 1e-11, "feastol": 1e-11, "max_iters": 300},
     "OSQP": {"eps_abs": 1e-10, "eps_rel": 1e-10, "max_iter": 50_000},
-    "HIGHS": {"qp_regularization_value": 0.0},
+    "HIGHS": {"qp_regularization_value": 1e-11},  # its default biases the weights
 }
 
 #: Weights that sum to 1 suit Clarabel. The others stall on them, and were measured to do best so.

@@ -4,6 +4,7 @@ import numpy as np
 from scipy.optimize import nnls
 
 from cvxcausal.problems.balancing.design import make_design
+from cvxcausal.problems.balancing.oracle import make_kink
 from cvxcausal.problems.balancing.pose import Pose
 from cvxcausal.problems.blocks import sum_blocks
 from cvxcausal.problems.conditioning import principal_axes
@@ -25,19 +26,21 @@ def _slack(pose: Pose, weights: Array) -> Array:
 
 
 def inferred(pose: Pose, weights: Array) -> Array:
-    """Regress the rows' scores ``f'(w / q)`` on the terms whose constraints bind."""
-    coordinates = pose.coordinates
-    binds = np.ones(len(coordinates.radius), bool)
-    if pose.terms is None:
-        binds[coordinates.n_exact :] = _slack(pose, weights)[coordinates.soft] <= 1e-5
-    basis = coordinates.basis[:, binds]
+    """The multipliers that the weights imply: the optimum of the dual's quadratic model at them.
+
+    Under exact balance, this regresses the rows' scores ``f'(w / q)`` on the terms.
+    """
+    basis = pose.coordinates.basis
     design = make_design(pose.features, pose.target, basis, pose.moments.spread)
     slopes = curvature(pose, weights)
     scores = np.where(slopes > 0, pose.link.divergence.derivative(weights / pose.base), 0.0)
-    normal, moments = design.gram(slopes), design.sums(slice(None), slopes * scores)
-    if not np.isfinite(normal).all():
-        return np.zeros(len(basis))
-    return basis @ np.linalg.lstsq(normal, moments, rcond=1e-13)[0][1:]
+    hessian, gradient = design.gram(slopes), design.sums(slice(None), weights - slopes * scores)
+    gradient[0] -= 1
+    step = None
+    if np.isfinite(hessian).all() and np.isfinite(gradient).all():
+        hessian += (1e-14 * hessian.trace() + 1e-20) * np.eye(len(hessian))
+        step = make_kink(pose).step(np.zeros(len(hessian)), gradient, hessian)
+    return np.zeros(len(basis)) if step is None else basis @ step.x[1:]
 
 
 def canonical(pose: Pose, weights: Array, multipliers: Array) -> tuple[Array, bool]:
@@ -46,7 +49,12 @@ def canonical(pose: Pose, weights: Array, multipliers: Array) -> tuple[Array, bo
     theta = np.where(pose.moments.constant & (pose.tolerance == 0), 0.0, multipliers * spread)
     binding, flat = coordinates.exact, coordinates.axes.constant
     signs = np.zeros(len(theta))
-    if len(coordinates.soft) and pose.terms is None:
+    if len(coordinates.soft) and pose.terms is not None:
+        # Which multipliers suit the user's terms is theirs to say, so only report collinearity.
+        every = np.arange(len(theta))
+        axes = principal_axes(pose.features, pose.base, every, pose.moments.mean, pose.moments)
+        return theta / spread, not axes.constant.size
+    if len(coordinates.soft):
         slack = _slack(pose, weights)
         theta[(pose.tolerance > 0) & (np.abs(theta) < slack.clip(0, 1e-5))] = 0.0
         binding = np.flatnonzero((pose.tolerance == 0) | (theta != 0) | (slack <= 1e-7))

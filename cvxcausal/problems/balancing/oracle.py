@@ -25,7 +25,7 @@ class BalancingOracle(Oracle):
         self._design = make_design(
             features, pose.target, pose.coordinates.basis, pose.moments.spread
         )
-        self.kink = kink or _kink(pose)
+        self.kink = kink or make_kink(pose)
         self.hessian_cost = hessian_cost(features)
 
     def is_hopeless(self, value: float) -> bool:
@@ -36,7 +36,7 @@ class BalancingOracle(Oracle):
         least = self._base.min()
         most = min(link.high, (1 - link.low) / least + link.low)
         low, high = link.divergence.value(np.array([max(link.low, 1e-16), most]))
-        return bool(-value > low + high / most + 1e-6)
+        return bool(-value > low + high * (1 - link.low) / max(most - link.low, 1e-300) + 1e-6)
 
     def start(self, guess: Any = None) -> tuple[Array, float]:
         pose = self._pose
@@ -109,7 +109,8 @@ class BalancingOracle(Oracle):
         return Answer(pose.scatter(weights), multipliers, {**duals, "total": point.x[0]})
 
 
-def _kink(pose: Pose) -> Kink:
+def make_kink(pose: Pose) -> Kink:
+    """The nonsmooth part of the dual."""
     if pose.terms is not None:
         return OwnTerms(pose)
     if len(pose.coordinates.soft):

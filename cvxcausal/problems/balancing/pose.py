@@ -106,19 +106,25 @@ class Pose:
         return full
 
     def allowed(
-        self, imbalance: cp.Variable, weights: Any = None
+        self, imbalance: cp.Variable, weights: Any = None, total: float = 1
     ) -> tuple[dict[str, cp.Constraint], Expressed]:
-        """The tolerances on `imbalance` (in SDs), and the user's terms on it and on `weights`."""
+        """The tolerances on `imbalance` (in SDs), and the user's terms on it and on `weights`.
+
+        Both are magnified by `total`, the sum of the weights.
+        """
         soft, radius = self.coordinates.soft, self.tolerance / self.scale
         boxed = soft[np.isfinite(radius[soft])]
         pinned = np.setdiff1d(np.arange(len(radius)), soft)
         rules = {}
         if len(boxed):
-            rules["tolerance"] = cp.abs(imbalance[boxed]) <= radius[boxed]
+            limit = cp.Constant(total * radius[boxed], name="tolerance")
+            rules["tolerance"] = cp.abs(imbalance[boxed]) <= limit
         if len(pinned):
             rules["exact"] = imbalance[pinned] == 0
         if self.terms is None:
             return rules, Expressed(cp.Constant(0.0), {})
         n_rows = len(self.table.values)
         weights = cp.Variable(n_rows) if weights is None else scatter(weights, self.rows, n_rows)
+        if total != 1:
+            weights, imbalance = weights / total, imbalance / total
         return rules, self.terms.express(weights=weights, imbalance=imbalance)

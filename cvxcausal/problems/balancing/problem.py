@@ -286,10 +286,12 @@ class Balancing(Problem):
                 "rows get weight 0"
                 + ("." if attained else " and the dual optimum is not attained.")
             )
+        elif not unique and self.terms is not None and self.tolerance.any():
+            notes.append("Terms are collinear, so the multipliers may not be unique.")
         elif not unique:
             notes.append(
-                "Terms are collinear, so the multipliers are not unique: these are the "
-                "least in norm on the standardised scale."
+                "Terms are collinear, so the multipliers are not unique: these are the least in "
+                "norm on the standardised scale."
             )
         if self.terms is not None and not self.terms.on_weights and not self.tolerance.any():
             notes.append(

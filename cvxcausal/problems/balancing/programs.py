@@ -42,14 +42,14 @@ def primal(pose: Pose, conditioning: bool, magnify: Magnify | None = None) -> Pr
     own = None
     if radius.any() or pose.terms:
         imbalance = cp.Variable(len(pose.target), name="imbalance")
-        slack = cp.Constant(total * (basis * pose.scale[:, None] * (radius > 0)).T, name="units")
+        slack = cp.Constant((basis * pose.scale[:, None] * (radius > 0)).T, name="units")
         rules["balance"] = features.T @ weights == target + slack @ imbalance
         twin = None
         if pose.terms and pose.terms.on_weights:
             # The twin's multiplier is what the user's terms charge each row, for the certificate.
             twin = cp.Variable(n_rows, name="twin")
             rules["row_prices"] = twin == weights
-        tolerances, own = pose.allowed(imbalance, None if twin is None else twin / total)
+        tolerances, own = pose.allowed(imbalance, twin, total)
         rules |= tolerances | own.constraints
         if pose.terms and pose.terms.penalises:
             objective += total * own.penalty
