@@ -77,7 +77,7 @@ class Reach:
                 return pooled if pooled.proved else best
             upper, direction, pivot, allowed = pooled
             scores = self.points @ direction
-            lower = upper - 1e-8 if by_row else self.least_mean(scores, pivot) - allowed
+            lower = upper - 1e-6 if by_row else self.least_mean(scores, pivot) - allowed
             best = Distance(lower, upper, direction) if lower > best.lower else best
             best = best._replace(upper=upper)
             if upper <= PROOF_MARGIN or (best.proved and upper <= best.lower * (1 + precision)):
@@ -103,7 +103,7 @@ class Reach:
         program = cp.Problem(cp.Minimize(distance), [total, link, *near, *extra])
         if rules:
             verdict = solve_checked(program)
-            if not verdict.error <= 1e-8:
+            if not verdict.error <= 1e-7:
                 return Distance(
                     np.inf if verdict.infeasible else -np.inf, np.inf, np.zeros(n_terms)
                 )
@@ -116,7 +116,7 @@ class Reach:
                 return Distance(-np.inf, np.inf, np.zeros(n_terms))
         direction = np.where(np.abs(link.dual_value) > 1e-11, link.dual_value, 0.0)
         upper = np.abs(means.T @ weights.value - allowed.value).max()
-        most = direction @ allowed.value + 1e-8 if rules else self.radius @ np.abs(direction)
+        most = direction @ allowed.value + 1e-6 if rules else self.radius @ np.abs(direction)
         return upper, direction, -float(total.dual_value), most
 
     def _split(self, groups: Array, gain: Array) -> Array:

@@ -14,6 +14,7 @@ from cvxcausal.problems.proximal import Step
 from cvxcausal.solvers.base import Run, Solver
 
 _OPTIONS = ("goal", "max_iter", "start", "time_limit")
+_LEAST_DAMPING = 1e-9
 
 
 class _State(NamedTuple):
@@ -88,7 +89,7 @@ def _minimise(
     point, kink, hessian = state
     duals: Mapping[str, Any] = {}
     trace: list[float] = []
-    residual, status, stalls = 1.0, "iteration limit", 0
+    residual, damping, status, stalls = 1.0, _LEAST_DAMPING, "iteration limit", 0
     identity = np.eye(len(point.x))
     while len(trace) < max_iter:
         fresh = hessian is None
@@ -96,21 +97,21 @@ def _minimise(
             hessian = oracle.hessian(point)
         size = hessian.trace() / len(hessian)
         # The ridge turns a flat direction into a long step, for the kink or the search to cut.
-        ridge = 1e-14 * size + 1e-9 * min(residual, 1.0) + 1e-300
+        ridge = 1e-14 * size + damping * min(residual, 1.0) + 1e-300
         step = None
         if size < np.inf:
             step = oracle.kink.step(point.x, point.gradient, hessian + ridge * identity)
         found = None if step is None else _search(oracle, point, kink, step)
         if step is None or found is None:
-            if fresh:
+            if fresh and damping >= 1:
                 status = "stalled"
                 break
-            hessian = None
+            hessian, damping = None, damping * (1e3 if fresh else 1)
             continue
 
         previous, before = point, residual if trace else np.inf
         point, kink, length = found
-        duals = step.duals
+        duals, damping = step.duals, max(damping / 10, _LEAST_DAMPING)
         residual = float(np.abs(point.gradient + step.subgradient).max())
         trace.append(residual)
         # Large multipliers magnify the residual in the duality gap.

@@ -34,13 +34,18 @@ def inferred(pose: Pose, weights: Array) -> Array:
     design = make_design(pose.features, pose.target, basis, pose.moments.spread)
     slopes = curvature(pose, weights)
     scores = np.where(slopes > 0, pose.link.divergence.derivative(weights / pose.base), 0.0)
-    hessian, gradient = design.gram(slopes), design.sums(slice(None), weights - slopes * scores)
-    gradient[0] -= 1
-    step = None
-    if np.isfinite(hessian).all() and np.isfinite(gradient).all():
-        hessian += (1e-14 * hessian.trace() + 1e-20) * np.eye(len(hessian))
-        step = make_kink(pose).step(np.zeros(len(hessian)), gradient, hessian)
-    return np.zeros(len(basis)) if step is None else basis @ step.x[1:]
+    hessian, kink = design.gram(slopes), make_kink(pose)
+    hessian += (1e-14 * hessian.trace() + 1e-20) * np.eye(len(hessian))
+    x, rows = np.zeros(len(hessian)), slice(None)
+    for _ in range(3):  # the later steps remove the ridge's bias
+        misfit = design.scores(rows, x, np.empty(len(weights))) - scores
+        gradient = design.sums(rows, weights + slopes * misfit)
+        gradient[0] -= 1
+        finite = np.isfinite(hessian).all() and np.isfinite(gradient).all()
+        if not finite or (step := kink.step(x, gradient, hessian)) is None:
+            break
+        x = step.x
+    return basis @ x[1:]
 
 
 def canonical(pose: Pose, weights: Array, multipliers: Array) -> tuple[Array, bool]:
