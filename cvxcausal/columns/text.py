@@ -27,7 +27,7 @@ _FEW_LEVELS = 10
 def check_reads_as_factor(name: Hashable, levels: Sequence[Any], counts: NDArray[np.intp]) -> None:
     """Refuse a text column that nobody declared a factor, if it looks like something else."""
     texts = [str(level).strip() for level in levels]
-    declare = "If its values really are categories, give it the pandas dtype 'category'."
+    declare = "If they really are categories, use .astype('category') or a study's categorical=."
 
     def mostly(matches: list[bool]) -> bool:
         return 2 * sum(matches) > len(matches) or 2 * counts[matches].sum() > counts.sum()
