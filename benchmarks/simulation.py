@@ -1,0 +1,174 @@
+"""Bias, RMSE and coverage of five estimators, on designs whose true effect is known.
+
+Run ``python -m benchmarks.simulation [--quick] [--jobs N]``. Draw k of each design has seed k, so
+the figures do not depend on the number of workers. A draw whose target no weights can reach is left
+out for the balancing estimators alone, and the ``draws`` column shows it.
+"""
+
+import argparse
+import warnings
+from contextlib import suppress
+
+import numpy as np
+import pandas as pd
+from joblib import Parallel, delayed
+from sklearn.linear_model import LinearRegression
+from threadpoolctl import threadpool_limits
+from tqdm import tqdm
+
+import cvxcausal as cc
+
+LATENT = ["z1", "z2", "z3", "z4"]
+OUTCOMES = ["linear", "nonlinear", "quadratic"]
+
+# Each figure as it was reported, with half a unit in its last digit. The mean squared errors are
+# from Table 1 of Hainmueller (2012); the others are from a separate implementation of the design.
+REPORTED = {
+    ("Kang-Schafer, latent", "entropy balancing", "bias"): (0.0, 0.05),
+    ("Kang-Schafer, latent", "entropy balancing", "RMSE"): (1.1, 0.05),
+    ("Kang-Schafer, observed", "entropy balancing", "bias"): (-1.9, 0.05),
+    ("Kang-Schafer, observed", "entropy balancing", "RMSE"): (2.4, 0.05),
+    ("Hainmueller, linear", "entropy balancing", "MSE"): (0.04, 0.005),
+    ("Hainmueller, nonlinear", "entropy balancing", "MSE"): (0.05, 0.005),
+    ("Hainmueller, quadratic", "entropy balancing", "MSE"): (3.46, 0.005),
+    ("Hainmueller, linear", "raw", "MSE"): (3.32, 0.005),
+    ("Hainmueller, nonlinear", "raw", "MSE"): (5.02, 0.005),
+    ("Hainmueller, quadratic", "raw", "MSE"): (11.96, 0.005),
+}
+
+
+def kang_schafer_settings(seed):
+    draw = cc.datasets.kang_schafer(1000, seed=seed)
+    return draw, {"Kang-Schafer, latent": LATENT, "Kang-Schafer, observed": draw.covariates}
+
+
+def hainmueller_outcomes(seed):
+    """One draw with all three outcomes, which share their weights."""
+    draws = {name: cc.datasets.hainmueller(300, outcome=name, seed=seed) for name in OUTCOMES}
+    return draws["linear"], {f"Hainmueller, {k}": draw.data.outcome for k, draw in draws.items()}
+
+
+def reported_errors(seed):
+    """One draw's error for each estimator behind the reported figures."""
+    errors = {}
+    draw, settings = kang_schafer_settings(seed)
+    treated = draw.data[draw.data.treatment == 1]
+    for design, columns in settings.items():
+        weights = cc.solve(cc.EntropyBalancing(treated[columns], draw.data[columns].mean())).weights
+        errors[design, "entropy balancing"] = weights @ treated.outcome - 210
+
+    draw, outcomes = hainmueller_outcomes(seed)
+    X, treated = draw.data[draw.covariates], draw.data.treatment == 1
+    for design, y in outcomes.items():
+        errors[design, "raw"] = y[treated].mean() - y[~treated].mean()
+    with suppress(cc.InfeasibleError):
+        weights = cc.solve(cc.EntropyBalancing(X[~treated], X[treated].mean())).weights
+        for design, y in outcomes.items():
+            errors[design, "entropy balancing"] = y[treated].mean() - weights @ y[~treated]
+    return errors
+
+
+def reproduce(n_draws, n_jobs=None):
+    """Set each reported figure beside ours; ``z`` is the gap beyond rounding, in our errors."""
+    errors = pd.DataFrame(over_seeds(reported_errors, n_draws, n_jobs))
+    rows = {}
+    for (design, method, statistic), (reported, rounding) in REPORTED.items():
+        values = errors[design, method] ** (1 if statistic == "bias" else 2)
+        ours, error = values.mean(), values.sem()
+        if statistic == "RMSE":
+            ours, error = np.sqrt(ours), error / (2 * np.sqrt(ours))
+        z = max(abs(ours - reported) - rounding, 0) / error
+        rows[design, method, statistic] = {
+            "reported": reported,
+            "ours": ours,
+            "error": error,
+            "z": z,
+            "draws": values.count(),
+        }
+    return pd.DataFrame.from_dict(rows, orient="index")
+
+
+def estimate(draw, covariates, estimand, outcomes):
+    """Yield every estimator's error, standard error and coverage on one draw."""
+    study = {"data": draw.data, "treatment": "treatment", "covariates": covariates}
+    study["estimand"] = estimand
+    stack = cc.inverse_propensity(**study, propensity=cc.StackedPropensity(progress=False))
+    estimators = {
+        "logistic IPW": (cc.inverse_propensity(**study, propensity="logistic"), None),
+        "stack": (stack, None),
+        "AIPW": (stack, LinearRegression()),
+    }
+    with suppress(cc.InfeasibleError):
+        estimators["entropy balancing"] = cc.balance(**study), None
+        estimators["bridge"] = cc.balance(**study, base_weights=stack), None
+    for design, outcome in outcomes.items():
+        for method, (fit, outcome_model) in estimators.items():
+            effect = fit.effect(outcome, outcome_model=outcome_model)
+            yield design, method, *judge(effect, draw)
+
+
+def judge(effect, draw):
+    low, high = effect.conf_int()
+    return effect.estimate - draw.effect, effect.std_error, low <= draw.effect <= high
+
+
+def study_rows(seed):
+    rows = []
+    with warnings.catch_warnings():
+        # Both designs have thin overlap on purpose.
+        warnings.filterwarnings("ignore", "Extreme propensity scores")
+        draw, settings = kang_schafer_settings(seed)
+        for design, covariates in settings.items():
+            rows += estimate(draw, covariates, "ATE", {design: "outcome"})
+        draw, outcomes = hainmueller_outcomes(seed)
+        rows += estimate(draw, draw.covariates, "ATT", outcomes)
+    return rows
+
+
+def interval_rows(seed):
+    rows = []
+    for n in (300, 3000):
+        draw = cc.datasets.hainmueller(n, seed=seed)
+        with suppress(cc.InfeasibleError):
+            fit = cc.balance(draw.data, "treatment", draw.covariates, estimand="ATT")
+            design = f"Hainmueller, linear, n = {n:,}"
+            rows.append((design, "entropy balancing", *judge(fit.effect("outcome"), draw)))
+    return rows
+
+
+def tabulate(task, n_draws, n_jobs=None):
+    """Tabulate each estimator's performance on each design."""
+    rows = [row for rows in over_seeds(task, n_draws, n_jobs) for row in rows]
+    results = pd.DataFrame(rows, columns=["design", "method", "miss", "std_error", "covered"])
+    return results.groupby(["design", "method"], sort=False).agg(
+        bias=("miss", "mean"),
+        sd=("miss", "std"),
+        rmse=("miss", lambda miss: np.sqrt(np.mean(miss**2))),
+        mean_std_error=("std_error", "mean"),
+        coverage=("covered", "mean"),
+        draws=("miss", "count"),
+    )
+
+
+def over_seeds(task, n_draws, n_jobs):
+    results = Parallel(n_jobs, return_as="generator")(map(delayed(task), range(n_draws)))
+    return list(tqdm(results, total=n_draws, leave=False, disable=None))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--quick", action="store_true", help="100 and 5 draws")
+    parser.add_argument("--jobs", type=int, help="joblib workers")
+    arguments = parser.parse_args()
+    n_reproduced, n_studied = (100, 5) if arguments.quick else (2000, 200)
+    with threadpool_limits(1):
+        print(f"Reported figures, {n_reproduced:,} draws")
+        print(reproduce(n_reproduced, arguments.jobs).round(3).to_string())
+        print(f"\nEstimators, {n_studied:,} draws")
+        print(tabulate(study_rows, n_studied, arguments.jobs).round(3).to_string())
+        print(f"\nIntervals as the sample grows, {5 * n_studied:,} draws")
+        print(tabulate(interval_rows, 5 * n_studied, arguments.jobs).round(3).to_string())
+
+
+if __name__ == "__main__":
+    main()
