@@ -1,0 +1,159 @@
+"""Tables, displays, pickling and plots."""
+
+import pickle
+import subprocess
+import sys
+
+import cvxpy as cp
+import matplotlib
+import numpy as np
+import pandas as pd
+import pytest
+from matplotlib.figure import Figure
+from numpy.testing import assert_allclose
+from scipy.stats import ks_2samp
+
+import cvxcausal as cc
+from tests.study.data import COVARIATES, simulated
+
+matplotlib.use("Agg")
+
+DATA = simulated()
+TREATED = DATA["treat"] == 1
+FIT = cc.balance(DATA, "treat", COVARIATES)
+FITS = {
+    "att": FIT,
+    "arms": cc.balance(DATA, "arm", COVARIATES, "ATE", by="site", tolerance=0.02),
+    "dose": cc.balance(DATA, "dose", COVARIATES, treatment_type="continuous"),
+    "survey": cc.calibrate(DATA, {"x": 0.1, "colour=red": 0.4}, DATA["s"] * (DATA["clinic"] > 1)),
+    "inverse": cc.inverse_propensity(DATA, "treat", COVARIATES, "logistic"),
+}
+
+
+@pytest.fixture(autouse=True)
+def close_figures():
+    yield
+    matplotlib.pyplot.close("all") if "matplotlib.pyplot" in sys.modules else None
+
+
+def test_covariates_that_were_not_balanced():
+    row = FIT.balance_table(["dose", "x"], moments=2).loc["dose"]
+    treated, control = DATA["dose"][TREATED], DATA["dose"][~TREATED]
+    gap = treated.mean() - np.average(control, weights=FIT.weights[~TREATED])
+    assert not row["fitted"]
+    assert_allclose(row["smd_after"], gap / treated.std())
+    assert_allclose(row["ks_before"], ks_2samp(treated, control).statistic)
+    assert_allclose(row["variance_ratio_before"], treated.var() / control.var())
+
+
+def test_many_arms_show_the_largest_difference_and_cohorts_their_own():
+    means = DATA.query("site == 'south'").groupby("arm")["x"].mean()
+    row = FITS["arms"].balance_table(cohort="south").loc["x"]
+    assert_allclose(abs(row["difference_before"]), np.ptp(means))
+    assert_allclose(row["mean_before[b]"], means["b"])
+
+
+def test_a_continuous_treatment_shows_correlations():
+    table = FITS["dose"].balance_table()
+    assert_allclose(table.loc["x", "correlation_before"], DATA["dose"].corr(DATA["x"]))
+    assert_allclose(table["correlation_after"], 0, atol=1e-9)
+
+
+def test_extreme_weights():
+    heaviest = FIT.weights[~TREATED].nlargest(2)
+    table = FIT.extreme_weights(2)
+    assert table.index.equals(heaviest.index)
+    assert_allclose(table["share"], heaviest / TREATED.sum())
+
+
+def test_the_frontier_is_the_fit_at_each_tolerance():
+    options = {"bounds": (0.7, 1.4)}
+    path = cc.balance(DATA, "treat", COVARIATES, tolerance=1, **options).frontier([0, 0.4], "y")
+    direct = cc.balance(DATA, "treat", COVARIATES, tolerance=0.4, **options)
+    assert list(path["status"]) == ["infeasible", "certified"]
+    assert_allclose(
+        path.loc[1, ["ess", "estimate"]].astype(float), [direct.ess[0], direct.effect("y").estimate]
+    )
+    assert "No solution" in [t.get_text() for t in cc.plots.frontier(path).get_legend().get_texts()]
+
+
+@pytest.mark.parametrize("name", FITS)
+def test_results_pickle_and_say_what_is_not_proved(name):
+    fit = pickle.loads(pickle.dumps(FITS[name]))
+    effect = fit.mean("y") if name == "survey" else fit.effect("y")
+    assert fit.weights.equals(FITS[name].weights)
+    assert pickle.loads(pickle.dumps(effect)).to_frame().equals(effect.to_frame())
+    for shown in (fit, fit.summary(), fit.certificate):
+        assert "unmeasured confounding" in " ".join(repr(shown).split())
+        assert "unmeasured confounding" in shown._repr_html_()
+    with pytest.raises(AttributeError):
+        fit.weights = None
+
+
+def test_a_fit_with_lambdas_pickles():
+    fit = cc.balance(
+        DATA, "treat", "x + z", tolerance=np.inf, penalty=lambda v: cp.sum_squares(v.imbalance)
+    )
+    assert_allclose(
+        pickle.loads(pickle.dumps(fit)).effect("y").conf_int(), fit.effect("y").conf_int()
+    )
+
+
+def test_names_stay_text():
+    names = {"x": r"$\bad{$", "y": "<script>y", "treat": r"_<b>$\no$"}
+    data = DATA.rename(columns=names).replace({"red": r"<i>$\red$"})
+    fit = cc.balance(data, names["treat"], [names["x"], "colour"], "ATE", tolerance=0.01)
+    for shown in (fit, fit.summary(), fit.certificate, fit.effect(names["y"])):
+        assert not any(tag in shown._repr_html_() for tag in ("<b>", "<i>", "<script>"))
+    assert "&lt;i&gt;" in fit.summary()._repr_html_()
+    plots = cc.plots
+    drawn = [plot(fit) for plot in (plots.love, plots.multipliers, plots.weights, plots.overlap)]
+    drawn += [plots.distribution(fit, name) for name in (names["x"], "colour")]
+    for ax in drawn:
+        ax.figure.canvas.draw()
+    assert names["x"] in [label.get_text() for label in drawn[0].get_yticklabels()]
+    assert drawn[3].get_legend().get_texts()[0].get_text() == names["treat"] + "=0"
+
+
+@pytest.mark.parametrize("name", FITS)
+def test_plots_draw_on_the_axes_given(name):
+    fit, plots = FITS[name], cc.plots
+    calls = [plots.love, plots.weights, lambda fit, ax: plots.distribution(fit, "z", ax)]
+    calls += [plots.overlap] if name in ("att", "arms", "inverse") else []
+    calls += [plots.multipliers, plots.frontier] if name != "inverse" else []
+    for call in calls:
+        ax = Figure().subplots()
+        assert call(fit, ax) is ax and ax.has_data()
+
+
+def test_plots_show_the_fits_numbers():
+    smd = FIT.balance_table()["smd_before"].abs().sort_values(ascending=False)
+    ax = cc.plots.love(FIT)
+    assert [label.get_text() for label in ax.get_yticklabels()] == list(smd.index)
+    assert_allclose(ax.lines[0].get_xdata(), smd)
+    before, after, treated = (
+        line.get_xdata() for line in cc.plots.distribution(FIT, "colour").lines
+    )
+    assert_allclose(before, DATA["colour"][~TREATED].value_counts(normalize=True).sort_index())
+    assert_allclose(after, treated)
+    assert cc.plots.weights(FIT).patches[0].get_data().values.sum() == (~TREATED).sum()
+
+
+@pytest.mark.parametrize("plot", ["love", "multipliers"])
+def test_sixty_labels_do_not_overlap(plot):
+    data = pd.DataFrame(np.random.default_rng(0).normal(size=(900, 60))).add_prefix("covariate ")
+    fit = cc.balance(data.assign(treat=data.index % 3 == 0), "treat", data.columns)
+    ax = getattr(cc.plots, plot)(fit)
+    ax.figure.canvas.draw()
+    boxes = [label.get_window_extent() for label in ax.get_yticklabels()]
+    assert len(boxes) == 60 and not any(map(lambda a, b: a.overlaps(b), boxes, boxes[1:]))
+    assert ax.get_yticklabels()[0].get_fontsize() >= 8
+
+
+def test_a_study_loads_only_what_it_uses():
+    code = (
+        "import sys, cvxcausal as cc;"
+        "cc.balance(cc.datasets.nhefs(), 'qsmk', ['age']).effect('wt82_71');"
+        "print([name for name in ('sklearn', 'matplotlib', 'formulaic') if name in sys.modules])"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
