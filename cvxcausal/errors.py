@@ -30,7 +30,11 @@ class InfeasibleError(CvxCausalError):
         has one without the user's own constraints.
     reason : str
         The proof in words: the message without its remedy.
+    stats : Stats or None
+        What the solver said, if one was run.
     """
+
+    stats: Any = None
 
     def __init__(
         self,

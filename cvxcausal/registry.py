@@ -10,7 +10,7 @@ from typing import Any
 import cvxpy as cp
 import numpy as np
 
-from cvxcausal.errors import InputError, SolveError
+from cvxcausal.errors import InfeasibleError, InputError, SolveError
 from cvxcausal.problems import (
     EntropyBalancing,
     LikelihoodBalancing,
@@ -127,6 +127,15 @@ def _require_problem(problem: Any) -> None:
         )
 
 
+def require_settings(problem: Any, form: Any, accuracy: Any) -> None:
+    """Refuse what no solver could work with."""
+    _require_problem(problem)
+    if form not in FORMS:
+        raise InputError(f"form is {form!r}. Pass 'primal' or 'dual'.")
+    if not (isinstance(accuracy, Real) and 0 < accuracy < 1):
+        raise InputError(f"accuracy is {accuracy!r}. Pass a small positive number, such as 1e-6.")
+
+
 def solve(
     problem: Problem,
     solver: str | Solver = "auto",
@@ -164,11 +173,7 @@ def solve(
     SolveError
         If the solver failed, or its answer did not certify.
     """
-    _require_problem(problem)
-    if form not in FORMS:
-        raise InputError(f"form is {form!r}. Pass 'primal' or 'dual'.")
-    if not (isinstance(accuracy, Real) and 0 < accuracy < 1):
-        raise InputError(f"accuracy is {accuracy!r}. Pass a small positive number, such as 1e-6.")
+    require_settings(problem, form, accuracy)
     # Dropping rows is part of conditioning: without it a solver gets the program as written.
     reduce = options.get("conditioning", True)
     posed, attempts, examined = problem.presolved() if reduce else problem, [], False
@@ -182,7 +187,7 @@ def solve(
             if solution is not None and certified and reduce:
                 narrower = posed.narrowed(np.asarray(solution.weights))
             elif not certified and not examined:
-                problem.check_feasible()
+                _check_feasible(problem, replace(stats, attempts=tuple(attempts)))
                 narrower = posed.narrowed(None) if reduce else None
                 examined = narrower is None
             if narrower is None:
@@ -194,6 +199,14 @@ def solve(
             return refused
         options = {key: options[key] for key in options.keys() & {"max_iter", "time_limit"}}
     raise SolveError(_failure(attempts, refused), refused, stats)
+
+
+def _check_feasible(problem: Problem, stats: Stats) -> None:
+    try:
+        problem.check_feasible()
+    except InfeasibleError as error:
+        error.stats = stats
+        raise
 
 
 def _routes(problem: Problem, solver: str | Solver, form: str) -> Iterable[tuple[str, Solver, str]]:

@@ -1,16 +1,21 @@
 """matplotlib figures. Each function takes an optional ``Axes`` and returns the one it drew on."""
 
 from cvxcausal.plots.balance import frontier, love, multipliers
+from cvxcausal.plots.comparison import convergence, performance_profile, scaling, time_accuracy
 from cvxcausal.plots.distributions import distribution, overlap, weights
 from cvxcausal.plots.stacking import calibration_curve, stack_weights
 
 __all__ = [
     "calibration_curve",
+    "convergence",
     "distribution",
     "frontier",
     "love",
     "multipliers",
     "overlap",
+    "performance_profile",
+    "scaling",
     "stack_weights",
+    "time_accuracy",
     "weights",
 ]

@@ -130,7 +130,15 @@ class Oracle(ABC):
 
 
 class Problem(ABC):
-    """A weighting method as a convex program. Subclass it to add a family of problems."""
+    """A weighting method as a convex program. Subclass it to add a family of problems.
+
+    Attributes
+    ----------
+    n_rows : int
+        The number of units in the data.
+    """
+
+    n_rows = 0
 
     @abstractmethod
     def primal(self, conditioning: bool = True) -> Program:

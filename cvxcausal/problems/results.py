@@ -80,7 +80,7 @@ class Certificate:
         residuals: Mapping[str, float],
     ) -> "Certificate":
         """Set each residual's limit from `accuracy`."""
-        residuals = {name: float(size) for name, size in residuals.items()}
+        residuals = {name: float(size) + 0.0 for name, size in residuals.items()}
         residuals["gap"] = abs(float(duality_gap)) / max(1.0, abs(float(objective)))
         limits = dict.fromkeys(residuals, accuracy)
         # It adds up over all rows, and interior-point solvers resolve it only as sqrt(gap).

@@ -112,7 +112,7 @@ class Balancing(Problem):
         pose = Pose(
             table, table.values, base, read_only(target), tolerance, scale, moments, link, terms
         )
-        self._base = base
+        self.n_rows, self._base = n_rows, base
         self._pose = pose if base_weights is None or base.all() else pose.keeping(base > 0)
 
     @property

@@ -75,8 +75,8 @@ class Stacking(Problem):
     ) -> None:
         table = as_matrix(predictions, "predictions")
         _require_probabilities(table)
-        self.predictions, self._candidates = table.values, table.columns
         n_rows, n_candidates = table.values.shape
+        self.predictions, self.n_rows, self._candidates = table.values, n_rows, table.columns
         treated = as_vector(treatment, "treatment", n_rows, table.rows, finite=False)
         remedy = "Code it as 1 for treated and 0 for control."
         require((treated == 0) | (treated == 1), treated, "treatment", remedy, table.rows)

@@ -1,0 +1,39 @@
+"""Run the benchmarks and print Markdown tables: ``python -m benchmarks [--quick] [section ...]``."""
+
+import argparse
+import os
+import platform
+from importlib.metadata import version
+
+from threadpoolctl import threadpool_info
+
+from benchmarks import features, robustness, speed
+
+SECTIONS = {
+    "peers": speed.peers_side_by_side,
+    "clarabel": speed.clarabel_against_textbook,
+    "modelling": speed.modelling,
+    "growth": speed.growth,
+    "studies": features.studies,
+    "features": features.breadth,
+    "hard": robustness.hard_cases,
+}
+PACKAGES = ["numpy", "scipy", "cvxpy", "clarabel", "empirical_calibration", "ebal"]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--quick", action="store_true", help="small sizes, to check that it runs")
+    parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; default all")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.sections) - SECTIONS.keys():
+        parser.error(f"unknown sections {sorted(unknown)}")
+    kernels = {pool.get("architecture") for pool in threadpool_info() if pool["user_api"] == "blas"}
+    print(f"{os.cpu_count()} cores, BLAS kernels {kernels}, Python {platform.python_version()}")
+    print(", ".join(f"{name} {version(name)}" for name in PACKAGES))
+    for name in arguments.sections or SECTIONS:
+        SECTIONS[name](arguments.quick)
+
+
+if __name__ == "__main__":
+    main()
