@@ -5,8 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from sklearn.base import clone
+from sklearn.base import clone, is_classifier
 from sklearn.compose import ColumnTransformer
+from sklearn.frozen import FrozenEstimator
 from sklearn.impute import KNNImputer, SimpleImputer
 from sklearn.pipeline import Pipeline
 from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, OrdinalEncoder, TargetEncoder
@@ -68,7 +69,8 @@ def read_candidates(given: Any, seed: int) -> list[Candidate]:
 
 def _read(name: str, estimator: Any, seed: int) -> Candidate:
     methods = ("fit", "predict_proba", "get_params")
-    if isinstance(estimator, type) or not all(hasattr(estimator, method) for method in methods):
+    # Some ensembles hide predict_proba from their instances until they are fitted.
+    if not all(hasattr(type(estimator), method) for method in methods):
         raise InputError(
             f"Candidate {name!r} must be an instance of a scikit-learn classifier with "
             f"predict_proba, but it is {estimator!r}. Wrap a classifier that gives no "
@@ -76,6 +78,12 @@ def _read(name: str, estimator: Any, seed: int) -> Candidate:
         )
     estimator = clone(estimator)
     parameters = estimator.get_params()
+    parts = [estimator, *(value for value in parameters.values() if hasattr(value, "fit"))]
+    if any(isinstance(part, FrozenEstimator) and is_classifier(part) for part in parts):
+        raise InputError(
+            f"Candidate {name!r} holds a frozen classifier, which may have seen the rows that it "
+            "would score. Unfreeze it, or give held-out predictions to LogLossStacking."
+        )
     # Unseeded learners would make the result depend on the run, and on the number of workers.
     unseeded = [
         key
@@ -83,7 +91,6 @@ def _read(name: str, estimator: Any, seed: int) -> Candidate:
         if key.rpartition("__")[2] == "random_state" and value is None
     ]
     estimator.set_params(**dict.fromkeys(unseeded, seed))
-    parts = [estimator, *(value for value in parameters.values() if hasattr(value, "fit"))]
     return Candidate(
         name,
         estimator,

@@ -82,9 +82,9 @@ class AdditiveBasis(TransformerMixin, BaseEstimator):
         low, high = values.min(axis=0), values.max(axis=0)
         binary = ((values == low) | (values == high)).all(axis=0)
         self.centre_ = np.average(values, axis=0, weights=weight)
-        variance = np.average((values - self.centre_) ** 2, axis=0, weights=weight)
-        self.scale_ = np.where(binary, (high - low) / _CONTRAST_SD, np.sqrt(variance))
-        self.scale_[low == high] = np.inf
+        span = np.where(low == high, np.inf, high - low)
+        variance = np.average(((values - self.centre_) / span) ** 2, axis=0, weights=weight)
+        self.scale_ = span * np.where(binary, 1 / _CONTRAST_SD, np.sqrt(variance))
         curved = np.flatnonzero(~binary & (self.n_knots > 0))
         self.knots_ = {j: self._knots(values[:, j], weight) for j in curved}
         # Quantities such as earnings pile up at zero, where the propensity often jumps.

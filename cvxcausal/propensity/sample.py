@@ -89,7 +89,7 @@ def read_sample(
 ) -> Sample:
     """Check the data. Series are matched to a frame's rows by label, and arrays by position."""
     covariates, layout = _read_covariates(X, candidates, need_numbers)
-    rows = X if isinstance(X, pd.DataFrame) else None
+    rows = X.index if isinstance(X, pd.DataFrame) else None
     n_rows = len(covariates.given)
     if treatment is None:
         raise InputError("fit requires y to be passed, but the target y is None. Pass a treatment.")
@@ -98,9 +98,12 @@ def read_sample(
     if not isinstance(treatment, pd.Series | pd.api.extensions.ExtensionArray):
         treatment = _flatten(treatment)
     labels = _one_per_row(treatment, rows, n_rows, "treatment")
-    if rows is not None and any(labels.equals(rows[name]) for name in rows if name == labels.name):
+    if rows is not None and any(labels.equals(X[name]) for name in X if name == labels.name):
         raise InputError(f"The treatment {labels.name!r} is also a column of X. Drop it from X.")
     factor, classes = _read_treatment(labels)
+
+    if isinstance(treatment, pd.Series):
+        rows = labels.index  # an array X has no labels, so other Series follow the treatment's
 
     weights = None
     if sample_weight is not None:
@@ -149,12 +152,16 @@ def _flatten(treatment: Any) -> Any:
         raise InputError(f"treatment must have one value for each row of X: {error}") from error
 
 
-def _one_per_row(values: Any, rows: pd.DataFrame | None, n_rows: int, role: str) -> pd.Series:
-    if isinstance(values, pd.Series):
-        values = values.array if rows is None else values
-    elif not isinstance(values, list | pd.api.extensions.ExtensionArray):
+def _one_per_row(values: Any, rows: pd.Index | None, n_rows: int, role: str) -> pd.Series:
+    if isinstance(values, pd.Series) and rows is not None:
+        return per_row(pd.DataFrame(index=rows), values, role)
+    if not isinstance(values, list | pd.Series | pd.api.extensions.ExtensionArray):
         values = np.asarray(values)
-    return per_row(pd.DataFrame(index=range(n_rows)) if rows is None else rows, values, role)
+    if np.shape(values) != (n_rows,):
+        raise InputError(
+            f"{role} has shape {np.shape(values)}, but X has {n_rows} rows. Give a value for each."
+        )
+    return pd.Series(values, index=rows, name=role)
 
 
 def _read_treatment(labels: pd.Series) -> tuple[Factor, np.ndarray]:

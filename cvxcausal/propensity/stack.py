@@ -232,11 +232,9 @@ class StackedPropensity(ClassifierMixin, BaseEstimator):
     ) -> tuple[list[Candidate], list[Fold], Fitter, Mixer]:
         """Check the parameters and the data before anything is fitted."""
         options = self._problem_options()
-        seed = self.random_state
-        if not isinstance(seed, Integral):
-            seed = check_random_state(seed).randint(2**31 - 1)
+        seed = _seed(self.random_state)
         given = default_candidates(count_rows(X)) if self.candidates is None else self.candidates
-        candidates = read_candidates(given, int(seed))
+        candidates = read_candidates(given, seed)
         balanced = "tolerance" in options
         sample = read_sample(X, treatment, sample_weight, groups, candidates, balanced)
         if len(sample.classes) > 2 and not self._takes_many_levels():
@@ -271,4 +269,19 @@ class StackedPropensity(ClassifierMixin, BaseEstimator):
                 "method='best' picks by loss alone, so it takes no balance_tolerance, constraints "
                 "or penalty. Use method='log_loss'."
             )
+        if options.keys() - {"tolerance"} and self.on_error == "drop":
+            raise InputError(
+                "Dropping a candidate would shift the positions in v.weights that your constraints "
+                "or penalty use. Keep on_error='raise', and remove failing candidates yourself."
+            )
         return options
+
+
+def _seed(random_state: Any) -> int:
+    try:
+        drawn = check_random_state(random_state).randint(2**31 - 1)
+    except ValueError as error:
+        raise InputError(
+            f"random_state={random_state!r} is not a seed. Give an integer from 0 to 2**32 - 1."
+        ) from error
+    return int(random_state if isinstance(random_state, Integral) else drawn)

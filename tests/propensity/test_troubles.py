@@ -7,6 +7,7 @@ from sklearn.compose import make_column_transformer
 from sklearn.ensemble import HistGradientBoostingClassifier, RandomForestClassifier
 from sklearn.exceptions import FitFailedWarning
 from sklearn.feature_selection import SelectKBest
+from sklearn.frozen import FrozenEstimator
 from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
@@ -82,6 +83,7 @@ FORMS = {
     "unused level": lambda f: f.assign(race=pd.Categorical(f.race, ["other", *set(f.race)])),
     "small types": lambda f: f.astype({"age": "int8", "educ": "float32"}),
     "timestamps": lambda f: f.assign(age=pd.Timestamp("2020") + pd.to_timedelta(f.age, "D")),
+    "tiny unit": lambda f: f.assign(re74=f.re74 * 1e-12),
     "constant": lambda f: f.assign(one=1e10 + 0.1),
     "odd names": lambda f: f.set_axis(["âge <b>", 1, "$ x", "年", 0], axis=1),
     "duplicated index": lambda f: f.set_axis(f.index // 2),
@@ -105,6 +107,8 @@ def test_series_are_matched_by_label():
     expected = quick_stack().fit(X, TREATED, weights, groups)
     shuffled = [item.sample(frac=1, random_state=0) for item in (TREATED, weights, groups)]
     np.testing.assert_array_equal(quick_stack().fit(X, *shuffled).cv_proba_, expected.cv_proba_)
+    unlabelled = quick_stack().fit(X.to_numpy(), TREATED, *shuffled[1:])
+    np.testing.assert_allclose(unlabelled.cv_proba_, expected.cv_proba_)
 
 
 def test_new_rows_are_matched_by_column_name_and_level(clean):
@@ -183,7 +187,7 @@ def test_missing_values_go_to_candidates_that_take_them():
         ({"y": X.a.rename("dose")}, "few levels"),
         ({"y": np.minimum(X.index, 1)}, "no row of treatment class 0"),
         ({"y": TREATED.set_axis(X.index + 1)}, "index of treatment"),
-        ({"y": [0, 1]}, "have 300 rows"),
+        ({"y": [0, 1]}, "X has 300 rows"),
         ({"treatment": TREATED}, "two names"),
         ({"sample_weight": -np.ones(300)}, "negative"),
         ({"sample_weight": TREATED}, "no row of treatment class 0"),
@@ -203,6 +207,9 @@ def test_bad_data_is_refused(arguments, message):
         ({"candidates": {"svm": LinearSVC()}}, "'svm' .* predict_proba"),
         ({"candidates": {"class": LogisticRegression}}, "'class' must be an instance"),
         ({"candidates": [("a", Constant()), ("a", Constant())]}, "named 'a'"),
+        ({"candidates": [FrozenEstimator(LogisticRegression().fit(X, TREATED))]}, "frozen"),
+        ({"on_error": "drop", "penalty": lambda v: v.weights[1]}, "shift the positions"),
+        ({"random_state": -1}, "not a seed"),
         ({"method": "logloss"}, "Did you mean 'log_loss'"),
         ({"on_error": "skip"}, "on_error='skip'"),
         ({"solver": "osqp"}, "clarabel"),
