@@ -6,7 +6,7 @@ and inner, and one thread. Ours reads the data frame; scikit-learn is handed it 
 
 import argparse
 import time
-from timeit import repeat
+from timeit import timeit
 
 import numpy as np
 import pandas as pd
@@ -53,8 +53,13 @@ def compare(frame, treatment, n_folds, repeats):
         ),
         "StackingClassifier": (fit_peer, nest_peer),
     }
+    # Taking turns exposes both to the same drift in the machine's speed.
+    fit_times = pd.DataFrame(
+        {name: timeit(fit, number=1) for name, (fit, _) in contenders.items()}
+        for _ in range(repeats)
+    )
     rows, losses = {}, {}
-    for name, (fit, nest) in contenders.items():
+    for name, (_, nest) in contenders.items():
         start = time.perf_counter()
         proba = nest()
         nested_time = time.perf_counter() - start
@@ -65,7 +70,7 @@ def compare(frame, treatment, n_folds, repeats):
             "error": losses[name].sem(),
             "excess": excess.mean(),
             "paired error": excess.sem(),
-            "fit (s)": min(repeat(fit, number=1, repeat=repeats)),
+            "fit (s)": fit_times[name].min(),
             "nested (s)": nested_time,
         }
     return pd.DataFrame(rows).T
@@ -74,7 +79,7 @@ def compare(frame, treatment, n_folds, repeats):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--quick", action="store_true", help="3 folds, timed once")
-    n_folds, repeats = (3, 1) if parser.parse_args().quick else (10, 7)
+    n_folds, repeats = (3, 1) if parser.parse_args().quick else (10, 15)
     with threadpool_limits(1):
         tables = {name: compare(*data, n_folds, repeats) for name, *data in studies()}
     print(pd.concat(tables).to_string(float_format="{:.4f}".format))

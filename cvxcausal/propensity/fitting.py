@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
@@ -11,7 +12,6 @@ import numpy as np
 import pandas as pd
 from joblib import effective_n_jobs, parallel_config
 from sklearn import config_context
-from sklearn.base import clone
 from sklearn.exceptions import FitFailedWarning
 from sklearn.utils.parallel import Parallel, delayed
 from threadpoolctl import ThreadpoolController
@@ -115,7 +115,7 @@ def _fit(candidate: Candidate, X: Any, codes: Rows, weights: Array | None, train
         if not candidate.weight_keywords:
             raise _failure(candidate.name, "takes no sample_weight, and would ignore the weights")
         keywords = dict.fromkeys(candidate.weight_keywords, weights[train])
-    model = clone(candidate.estimator)
+    model = deepcopy(candidate.estimator)  # it is a clone already, and copying is quicker
     try:
         with _learner_context(len(X)):
             model.fit(_take(X, train), codes[train], **keywords)
