@@ -30,7 +30,7 @@ def draw(n: int, seed: int) -> pd.DataFrame:
     x = rng.normal(size=(n, 4))
     treat = rng.random(n) < expit(INTERCEPT + x @ SELECTION)
     dose = x @ SELECTION / 2 + rng.normal(size=n)
-    baseline = x @ [1.0, 0.5, -0.5, 0.5] + rng.normal(size=n)
+    baseline = x @ [1.0, -0.5, 0.5, 0.5] + rng.normal(size=n)
     cluster = np.arange(n) // 10
     shock = rng.normal(size=cluster[-1] + 1)[cluster]
     y = baseline + treat * (1 + 0.5 * x[:, 0])
@@ -94,7 +94,7 @@ SCENARIOS = {
         ),
         1.0,
     ),
-    "Calibrated mean": Scenario(lambda data: cc.calibrate(data, POPULATION).mean("baseline"), 0.15),
+    "Calibrated mean": Scenario(lambda data: cc.calibrate(data, POPULATION).mean("baseline"), 0.45),
     "Logistic ATE": Scenario(logistic("ATE"), ATE),
     "Logistic ATO": Scenario(logistic("ATO"), ATO),
     "Logistic AIPW": Scenario(logistic("ATE", outcome_model=LinearRegression()), ATE),

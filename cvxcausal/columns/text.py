@@ -20,6 +20,7 @@ _DATE = re.compile(
     rf"|\b{_MONTH}[-/ ,]*\d|\d(?:st|nd|rd|th)?[-/ .]*{_MONTH}[-/ ,]*\d",
     re.IGNORECASE,
 )
+_INVISIBLE = re.compile(r"[\x00\xad\u200b\u200e\u200f\u2060\ufeff]")
 # Text columns with no more levels than this are never taken for ids or for measurements with units.
 _FEW_LEVELS = 10
 
@@ -53,16 +54,16 @@ def check_reads_as_factor(name: Hashable, levels: Sequence[Any], counts: NDArray
 
 
 def check_spellings(name: Hashable, levels: Sequence[Any], ignore_case: bool = True) -> None:
-    """Refuse levels that differ only in spacing, Unicode form, type or letter case."""
+    """Refuse levels that differ only in spacing, Unicode form, type, case or a final full stop."""
     seen: dict[str, Any] = {}
     for level in levels:
-        key = " ".join(unicodedata.normalize("NFKC", str(level)).split())
-        key = key.casefold() if ignore_case else key
+        key = " ".join(unicodedata.normalize("NFKC", _INVISIBLE.sub("", str(level))).split())
+        key = key.casefold().removesuffix(".") if ignore_case else key
         if key in seen:
             raise InputError(
                 f"Column {name!r} has the levels {seen[key]!r} and {level!r}, which differ only in "
-                "case, spacing or type. Spell them alike, as with .str.strip().str.lower(), or "
-                "rename them if they are different."
+                "case, spacing, a full stop or type. Spell them alike, as with "
+                ".str.strip().str.lower(), or rename them if they are different."
             )
         seen[key] = level
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from cvxcausal.errors import CvxCausalError, InfeasibleError, SolveError
+from cvxcausal.errors import CvxCausalError, InfeasibleError, InputError, SolveError
 from cvxcausal.problems import Balancing, Solution
 from cvxcausal.registry import make_problem, solve
 from cvxcausal.study.goals import DoseGoals, Goal, Goals, PopulationGoals
@@ -73,10 +73,14 @@ class Balancer(Method):
         return self._assembled(sample, solved)
 
     def reweigh(self, replicate: Sample, starts: Starts) -> Fitted:
-        solved = {
-            cell: self._solve(replicate, cell, base, starts[cell])
-            for cell, base in self._cells(replicate, refit=True)
-        }
+        solved = {}
+        for cell, base in self._cells(replicate, refit=True):
+            try:
+                solved[cell] = self._solve(replicate, cell, base, starts[cell])
+            except ValueError as error:
+                if not self.has_own_terms:
+                    raise
+                raise InputError(f"Your own terms do not fit resampled rows: {error}.") from error
         return self._assembled(replicate, solved)
 
     def influence(
@@ -161,7 +165,8 @@ class Balancer(Method):
         goal = self.goals.goal(sample, *cell, self.tolerance)
         problem = self.problem(sample, goal, base)
         options: dict[str, Any] = {}
-        if start is not None and str(self.solver).casefold() in ("auto", "newton"):
+        iterates = str(self.solver).casefold() in ("auto", "newton")
+        if start is not None and iterates and not problem.refusal("oracle"):
             # A replicate needs no more digits than its certificate asks for.
             options = {"start": start, "goal": self.accuracy / 10}
         solution = solve(problem, solver=self.solver, accuracy=self.accuracy, **options)

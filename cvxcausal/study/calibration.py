@@ -57,9 +57,9 @@ def calibrate(
         With a target frame, what to match. The default is all its columns.
     target_weights : column name, Series or array, optional
         Weights for the rows of a target frame.
-    moments, interactions, quantiles
+    moments, interactions, quantiles, missing
         With a target frame, as in `balance`.
-    categorical, missing, base_weights, bounds, constraints, penalty, solver, accuracy
+    categorical, base_weights, bounds, constraints, penalty, solver, accuracy
         As in `balance`.
     tolerance : float, or mapping from covariate or term to float
         The largest gap from a target, in the sample's SDs.
@@ -91,10 +91,12 @@ def calibrate(
         total = float(population.sampling.sum()) if total is None else total
     elif isinstance(targets, Mapping | pd.Series):
         unused = (covariates, target_weights, quantiles)
-        if moments != 1 or interactions or any(option is not None for option in unused):
+        expanded = moments != 1 or interactions or missing != "raise"
+        if expanded or any(option is not None for option in unused):
             raise InputError(
-                "covariates, target_weights, moments, interactions and quantiles need a data frame "
-                "as targets. With a mapping, add a column for each further term and give its mean."
+                "covariates, target_weights, moments, interactions, quantiles and missing need a "
+                "data frame as targets. With a mapping, add a column for each further term and "
+                "give its mean."
             )
         terms, matrix, goals = mapped_targets(source, targets, expansion)
     else:

@@ -61,10 +61,7 @@ class BalanceCertificate(Reported):
     @property
     def statement(self) -> tuple[str, ...]:
         """What the certificate shows and what it cannot, in words."""
-        limit = (
-            "It says nothing of other moments or covariates, and cannot show that there is no "
-            "unmeasured confounding."
-        )
+        limit = "This cannot rule out unmeasured confounding, or imbalance in other moments."
         if self.imbalance.empty:
             return ("Balance is not certified: no covariates were given to measure it on.", limit)
         largest = f"The largest |{self.measure}| is {self.max_imbalance:.2g}"

@@ -1,6 +1,6 @@
 """From weights and an outcome to an `Effect`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -94,6 +94,9 @@ def infer(source: Source, sample: Sample, method: Method, fitted: Fitted, asked:
         if failures:
             notes.append(f"{describe_failures(failures, replicates)} They are left out.")
     else:
+        if model is not None and (honest := model.for_errors()) is not model:
+            summands = replace(estimator, model=honest).means(sample, fitted).summands
+            means = means._replace(summands=summands)
         variances = [
             [units.variance(*line) for line in estimator.influences(sample, fitted, means, each)]
             for each in ([None] if variance == "fixed" else method.linearisations())
@@ -165,8 +168,8 @@ def _cautions(
         note = f"Doubly robust, with {type(model.estimator).__name__} in each arm, {how}."
         if variance == "bootstrap":
             note += " Each replicate refits it."
-        elif not model.folds:
-            note += " A flexible model needs cross_fit=True, or the error comes out too small."
+        elif model.for_errors() is not model:
+            note += " The error uses out-of-fold residuals, and cross_fit=True lessens the bias."
         notes.append(note)
     sizes = [
         effective_size(

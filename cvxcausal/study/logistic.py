@@ -70,7 +70,10 @@ def _whitened(sample: Sample) -> Floats:
     matrix = sample.matrix()
     means, spread = covariance(matrix, sample.sampling)
     matrix -= means
-    return np.column_stack([np.ones(len(matrix)), matrix @ whitening(spread)])
+    basis = whitening(spread)
+    design = np.ones((len(matrix), 1 + basis.shape[1]), order="F")
+    np.matmul(basis.T, matrix.T, out=design.T[1:])
+    return design
 
 
 def _information(design: Floats, shares: Floats, probabilities: Floats) -> Floats:

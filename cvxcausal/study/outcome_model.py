@@ -1,6 +1,6 @@
 """Outcome regressions for the doubly robust estimator."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,8 @@ from cvxcausal.propensity.folds import make_folds
 from cvxcausal.study.moments import Floats, Positions
 from cvxcausal.study.sample import Sample
 from cvxcausal.study.source import Source
+
+_FOLDS_FOR_ERRORS = 5
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,6 +69,16 @@ class OutcomeModel:
                 cohorts = pd.get_dummies(sample.in_source_order(sample.cohort_of_row))
                 features = np.hstack([features, cohorts.to_numpy(dtype=np.float64)])
         return cls(estimator, features, folds, clusters, seed)
+
+    def for_errors(self) -> "OutcomeModel":
+        """Give the model whose residuals a sandwich may use.
+
+        A flexible learner's residuals on its own training rows are far too small.
+        """
+        if self.folds or type(self.estimator).__module__.startswith("sklearn.linear_model"):
+            return self
+        units = len(self.features) if self.clusters is None else int(self.clusters.max()) + 1
+        return replace(self, folds=min(_FOLDS_FOR_ERRORS, units))
 
     def predict(self, sample: Sample, outcome: Floats) -> dict[int, Floats]:
         """Predict every row's outcome under each reweighted arm."""

@@ -6,7 +6,9 @@ from collections.abc import Iterable
 
 import pandas as pd
 
-_WIDTH = 96
+_WRAPPER = textwrap.TextWrapper(
+    96, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False
+)
 
 
 class Report(str):
@@ -20,7 +22,7 @@ class Report(str):
         lines, markup = [title], [f"<p><strong>{html.escape(title)}</strong></p>"]
         for part in parts:
             if isinstance(part, str):
-                lines.append(textwrap.fill(part, _WIDTH, subsequent_indent="  "))
+                lines.append(_WRAPPER.fill(part))
                 markup.append(f"<p>{html.escape(part)}</p>")
             else:
                 table = part.to_string(float_format=_number, na_rep="", index_names=False)

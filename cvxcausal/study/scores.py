@@ -60,6 +60,7 @@ class LearnedScores(Scorer):
 
     def score(self, sample: Sample, replicate: bool = False) -> Scores:
         from sklearn.base import clone
+        from sklearn.model_selection import check_cv
 
         # In the user's row order, the folds are those of fitting the stack by hand.
         order = np.argsort(sample.rows, kind="stable")
@@ -70,6 +71,9 @@ class LearnedScores(Scorer):
             # Copies of one row must share a fold, or its score would not be out of fold.
             groups = rows if groups is None else groups
             stack.set_params(n_jobs=None, progress=False)
+            if self.groups is None or not hasattr(stack.cv, "split"):
+                # A splitter may ignore those groups, and listed folds are for other rows.
+                stack.set_params(cv=check_cv(stack.cv).get_n_splits(rows, rows, groups))
         covariates = self.covariates.iloc[rows]
         weights = None if sampling.min() == sampling.max() else sampling / sampling.mean()
         stack.fit(covariates, sample.arm_of_row[order], sample_weight=weights, groups=groups)

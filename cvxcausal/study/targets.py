@@ -11,10 +11,11 @@ import pandas as pd
 
 from cvxcausal.columns import Factor, as_names, get_column, level_text, suggestion
 from cvxcausal.columns.memory import check_size
+from cvxcausal.columns.text import check_spellings
 from cvxcausal.errors import InputError
 from cvxcausal.study.goals import PopulationGoals
 from cvxcausal.study.moments import Floats, moments
-from cvxcausal.study.source import Source, choice
+from cvxcausal.study.source import Source
 from cvxcausal.study.terms import Expansion, Terms, build_terms, materialise
 from cvxcausal.study.variables import Reader, Recipe
 
@@ -25,8 +26,7 @@ def mapped_targets(
     source: Source, targets: Mapping[Any, Any] | pd.Series, expansion: Expansion
 ) -> tuple[Terms, Floats, PopulationGoals]:
     """Read ``{"age": 41.2, "sex=F": 0.51}`` or ``{"sex": {"F": 0.51}}``."""
-    fill = choice(expansion.missing, "missing", ("raise", "indicator")) == "indicator"
-    reader = Reader(source, np.arange(len(source)), as_names(expansion.categorical), fill, None)
+    reader = Reader(source, np.arange(len(source)), as_names(expansion.categorical), None, None)
     recipes, means = [], []
     shares: dict[Hashable, dict[str, float]] = {}
     for column, level, value in _entries(source, targets):
@@ -126,6 +126,9 @@ def _factor(reader: Reader, column: Hashable) -> Factor:
 def _has_level(reader: Reader, column: Hashable, level: str) -> Any:
     factor = _factor(reader, column)
     matches = [level in (level_text(each), str(each), f"{each}.0") for each in factor.levels]
+    if not any(matches):
+        # A level may be absent from the sample, but not by a slip in its spelling.
+        check_spellings(column, [*factor.levels, level])
     return np.array(matches)[factor.codes]
 
 

@@ -14,15 +14,19 @@ from cvxcausal.study.terms import Terms
 
 
 def term_tolerances(tolerance: Any, terms: Terms) -> Floats:
-    """Read a number, a sequence with one for each term, or a mapping by term or covariate.
+    """Read a number, or a sequence or mapping with entries for terms or covariates.
 
     A term's own entry comes first, then the least of its covariates' entries. Unlisted means 0.
     """
+    covariates = list(dict.fromkeys(name for each in terms.sources for name in each))
+    is_sequence = isinstance(tolerance, list | tuple | np.ndarray) and np.ndim(tolerance) == 1
+    if is_sequence and len(terms.names) != len(tolerance) == len(covariates):
+        tolerance = dict(zip(covariates, tolerance, strict=True))
     if isinstance(tolerance, Mapping | pd.Series):
         keys = [str(key) for key, _ in tolerance.items()]
         values = as_tolerance([value for _, value in tolerance.items()] or 0.0, len(keys), None)
         given = dict(zip(keys, values, strict=True))
-        known = dict.fromkeys([*terms.names, *(name for each in terms.sources for name in each)])
+        known = dict.fromkeys([*terms.names, *covariates])
         for key in given:
             if key not in known:
                 raise InputError(

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from cvxcausal.columns import Column, Factor, Numeric, level_text, read_column
+from cvxcausal.columns.values import DROP_OR_FILL
 from cvxcausal.errors import InputError
 from cvxcausal.study.moments import Floats, Positions
 from cvxcausal.study.source import Source
@@ -34,14 +35,17 @@ class Variable:
 
 
 class Reader:
-    """Reads each covariate once, fills in missing values on request, and orders the rows."""
+    """Reads each covariate once, fills in missing values on request, and orders the rows.
+
+    `fill_missing` is None where the caller does not offer it.
+    """
 
     def __init__(
         self,
         source: Source,
         rows: Positions,
         categorical: Collection[Hashable],
-        fill_missing: bool,
+        fill_missing: bool | None,
         treatment: Hashable | None,
     ) -> None:
         self.source, self.rows = source, rows
@@ -60,7 +64,8 @@ class Reader:
             )
         categorical = categorical or name in self.categorical
         if (name, categorical) not in self.columns:
-            column = read_column(series, categorical, self.fill_missing, _MISSING_REMEDY)
+            remedy = DROP_OR_FILL if self.fill_missing is None else _MISSING_REMEDY
+            column = read_column(series, categorical, bool(self.fill_missing), remedy)
             self.columns[name, categorical] = self._fill(column) if self.fill_missing else column
         return self.columns[name, categorical]
 

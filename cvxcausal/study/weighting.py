@@ -270,6 +270,8 @@ class Weighting(Reported):
         sample, weights = self._sample, self._fitted.weights
         cohorts = list(sample.cohorts)
         if cohort is not None:
+            if not sample.design.by:
+                raise InputError("cohort= picks a level of by=, and this fit has none.")
             cohorts = [find_level(cohort, sample.design.cohorts, "cohort")]
         own = table.balance_table(sample, weights, self._population, cohorts, ks).assign(
             fitted=True

@@ -88,6 +88,16 @@ def test_losing_rank_is_no_failure():
     assert with_rare_level(1, 0).effect("y", variance="bootstrap", replicates=40).failures == 0
 
 
+def test_own_terms_on_the_weights():
+    data = DATA.head(150)
+    capped = cc.balance(data, "treat", ["x"], constraints=lambda v: [v.weights <= 0.04])
+    assert len(draws(capped)) == 12
+    z = data.query("treat == 0")["z"].to_numpy()
+    tied_to_rows = cc.balance(data, "treat", ["x"], constraints=lambda v: [v.weights @ z <= 3])
+    with pytest.raises(cc.SolveError, match="do not fit resampled rows"):
+        draws(tied_to_rows)
+
+
 def test_percentile_intervals():
     effect = FIT.effect("event", "risk_ratio", variance="bootstrap", replicates=101)
     assert_allclose(

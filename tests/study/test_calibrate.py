@@ -63,6 +63,7 @@ def test_a_zero_share_removes_a_level():
     ("targets", "message"),
     [
         ({"color=red": 0.3}, "Did you mean 'colour'"),
+        ({"colour=Red": 0}, "'red' and 'Red'"),
         ({"colour": 0.3}, "is a factor"),
         ({"colour=red": 120}, "Divide counts"),
         ({"colour": {"red": 0.33, "green": 0.33, "blue": 0.33}}, "sum to 0.99"),

@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import cvxpy as cp
-import matplotlib
+import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import pytest
@@ -16,7 +16,7 @@ from scipy.stats import ks_2samp
 import cvxcausal as cc
 from tests.study.data import COVARIATES, simulated
 
-matplotlib.use("Agg")
+plt.switch_backend("Agg")
 
 DATA = simulated()
 TREATED = DATA["treat"] == 1
@@ -33,7 +33,7 @@ FITS = {
 @pytest.fixture(autouse=True)
 def close_figures():
     yield
-    matplotlib.pyplot.close("all") if "matplotlib.pyplot" in sys.modules else None
+    plt.close("all")
 
 
 def test_covariates_that_were_not_balanced():

@@ -137,6 +137,7 @@ REFUSED = {
     "worded dates": (DATA.assign(age=DATA["age"].map("5 May 19{}".format)), "'age'.*dates as text"),
     "ids": (DATA.assign(race=DATA.index.map("P{:04}".format)), "'race'.*an id"),
     "spelling": (with_cell("race", "Black "), "'race'.*'Black ' and 'black'"),
+    "full stop": (with_cell("race", "black."), "'race'.*'black' and 'black.'"),
     "blank level": (with_cell("race", " "), "'race' has 1 missing value, in row 5"),
     "text outcome": (with_cell("re78", "n/a"), "'re78'.*'n/a'"),
     "text treatment": (with_cell("treat", "?"), "'treat'"),

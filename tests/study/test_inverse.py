@@ -8,7 +8,7 @@ from scipy.special import expit
 from sklearn.compose import make_column_transformer
 from sklearn.dummy import DummyClassifier
 from sklearn.linear_model import LinearRegression, LogisticRegression
-from sklearn.model_selection import cross_val_predict
+from sklearn.model_selection import KFold, cross_val_predict
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder
 from sklearn.tree import DecisionTreeClassifier
@@ -201,10 +201,12 @@ class Counting(DummyClassifier):
         return super().predict_proba(X)
 
 
-@pytest.mark.parametrize("bridged", [False, True])
-def test_the_bootstrap_refits_the_stack_without_leaks(bridged):
+@pytest.mark.parametrize(
+    ("bridged", "cv"), [(False, 3), (True, 3), (False, KFold(3)), (False, make_folds(3, TREATED))]
+)
+def test_the_bootstrap_refits_the_stack_without_leaks(bridged, cv):
     Counting.fits = 0
-    fit = cc.inverse_propensity(DATA, "treat", ["x"], cc.StackedPropensity([Counting()], cv=3))
+    fit = cc.inverse_propensity(DATA, "treat", ["x"], cc.StackedPropensity([Counting()], cv=cv))
     once = Counting.fits
     if bridged:
         fit = cc.balance(DATA, "treat", ["x"], "ATE", base_weights=fit)

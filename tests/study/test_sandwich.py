@@ -137,15 +137,18 @@ def test_logistic_inverse_weights(options):
     )
 
 
+class Known(DummyRegressor):
+    def predict(self, X):
+        return X[:, 0] + np.sin(X[:, 1])
+
+
 @pytest.mark.parametrize("estimand", ["ATE", "ATT", "ATO"])
-def test_augmented_weights_with_a_model_that_ignores_sampling_weights(estimand):
+def test_augmented_weights_with_a_known_outcome_model(estimand):
     def effect_at(s):
         fit = cc.inverse_propensity(
             DATA, "treat", COVARIATES, "logistic", estimand, sampling_weights=s
         )
-        return fit.effect(
-            "y", cluster=CLUSTER, outcome_model=KNeighborsRegressor(), cross_fit=False
-        )
+        return fit.effect("y", cluster=CLUSTER, outcome_model=Known(), cross_fit=False)
 
     check(effect_at, rtol=1e-4, step=1e-3)
 
@@ -190,6 +193,13 @@ def test_cross_fitting_never_predicts_a_row_or_cluster_that_it_saw(variance):
     assert by_clinic.effect("y", cluster="clinic", cross_fit=3, **options).std_error > 0
     with pytest.raises(AssertionError):
         by_row.effect("y", **options)
+
+
+def test_a_model_that_interpolates_does_not_shrink_the_error():
+    noise = np.random.default_rng(0).normal(size=len(DATA))
+    fit = cc.balance(DATA, "treat", COVARIATES, "ATE")
+    robust = fit.effect(noise, outcome_model=KNeighborsRegressor(1))
+    assert robust.std_error > fit.effect(noise).std_error
 
 
 def test_outcome_models_are_seeded_and_left_unfitted():

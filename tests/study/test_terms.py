@@ -98,6 +98,10 @@ def test_tolerance_by_covariate_and_term():
     fit = cc.balance(DATA, "treat", COVARIATES, moments=2, tolerance=tolerance)
     allowed = fit.problems[0].tolerance / fit.balance_table()["sd"]
     assert_allclose(allowed, [0.1, 0.02, 0, np.inf, np.inf, 0.001, 0.1, 0.02])
+    listed = cc.balance(DATA, "treat", ["colour", "x"], tolerance=[0.1, 0.2])
+    assert_allclose(
+        listed.problems[0].tolerance / listed.balance_table()["sd"], [0.1, 0.1, 0.1, 0.2]
+    )
 
 
 @settings(max_examples=40, deadline=None, derandomize=True, database=None)
