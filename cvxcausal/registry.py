@@ -3,7 +3,7 @@
 import difflib
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from numbers import Real
+from numbers import Integral, Real
 from time import perf_counter
 from typing import Any
 
@@ -25,6 +25,7 @@ from cvxcausal.problems import (
 from cvxcausal.solvers import ConicSolver, Newton, Solver, installed_conic_solvers
 
 FORMS = ("primal", "dual")
+_LIMITS: dict[str, Any] = {"max_iter": Integral, "time_limit": Real}
 
 _PROBLEMS: dict[str, Callable[..., Problem]] = {
     "entropy_balancing": EntropyBalancing,
@@ -174,6 +175,8 @@ def solve(
         If the solver failed, or its answer did not certify.
     """
     require_settings(problem, form, accuracy)
+    if options:
+        options = _checked_limits(options)
     # Dropping rows is part of conditioning: without it a solver gets the program as written.
     reduce = options.get("conditioning", True)
     posed, attempts, examined = problem.presolved() if reduce else problem, [], False
@@ -197,8 +200,19 @@ def solve(
         refused = refused if solution is None else replace(solution, stats=stats)
         if refused is not None and certified:
             return refused
-        options = {key: options[key] for key in options.keys() & {"max_iter", "time_limit"}}
+        options = {key: options[key] for key in options.keys() & _LIMITS}
     raise SolveError(_failure(attempts, refused), refused, stats)
+
+
+def _checked_limits(options: dict[str, Any]) -> dict[str, Any]:
+    """None means no limit of the caller's own."""
+    for name, kind in _LIMITS.items():
+        limit = options.pop(name, None)
+        if limit is not None:
+            if not (isinstance(limit, kind) and float(limit) >= 0):
+                raise InputError(f"{name} is {limit!r}. Pass a nonnegative number, or None.")
+            options[name] = limit
+    return options
 
 
 def _check_feasible(problem: Problem, stats: Stats) -> None:

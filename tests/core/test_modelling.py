@@ -1,0 +1,206 @@
+"""The user's own terms, balance-aware stacking, the frontier, and extension from outside."""
+
+import cvxpy as cp
+import numpy as np
+import pandas as pd
+import pytest
+from scipy.optimize import minimize
+
+import cvxcausal as cc
+from benchmarks import inputs
+from cvxcausal import registry
+
+
+@pytest.mark.parametrize(
+    ("rules", "penalty", "solver"),
+    [
+        (lambda v: [cp.norm(v.imbalance) <= 0.1], lambda v: 0, "newton"),
+        (lambda v: [v.imbalance[0] == 0.02], lambda v: 0.2 * cp.norm1(v.imbalance), "newton"),
+        (lambda v: [cp.abs(v.imbalance) <= 0.2], lambda v: 0.1 * cp.sum(v.imbalance), "newton"),
+        (lambda v: [v.imbalance <= (t := cp.Variable()), t <= -0.05], lambda v: 0, "newton"),
+        (lambda v: [v.weights <= 0.012], lambda v: cp.sum_squares(v.imbalance), "clarabel"),
+    ],
+)
+def test_own_terms_match_the_program_written_out(rules, penalty, solver, small):
+    features, target = small
+    v = type("V", (), {"weights": cp.Variable(150)})
+    v.imbalance = ((features - target) / features.std(axis=0)).T @ v.weights
+    own = rules(v)
+    objective = cp.Minimize(cp.sum(cp.rel_entr(v.weights, 1 / 150)) + penalty(v))
+    value = cp.Problem(objective, [cp.sum(v.weights) == 1, *own]).solve(cp.CLARABEL)
+
+    solution = cc.solve(cc.EntropyBalancing(*small, None, np.inf, None, rules, penalty))
+    assert [attempt.solver for attempt in solution.stats.attempts] == [solver]
+    assert solution.objective == pytest.approx(value, abs=1e-6)
+    np.testing.assert_allclose(solution.weights, v.weights.value, atol=1e-5)
+    np.testing.assert_allclose(solution.duals["constraint_0"], own[0].dual_value, atol=1e-2)
+
+
+def test_a_named_constraints_multiplier_is_its_price_on_many_rows():
+    features, target = inputs.balancing(40_000, 8)
+
+    def solve(radius):
+        def ball(v):
+            return {"ball": cp.norm(v.imbalance) <= radius}
+
+        return cc.solve(cc.EntropyBalancing(features, target, None, np.inf, None, ball), "newton")
+
+    slope = (solve(0.101).objective - solve(0.099).objective) / 0.002
+    assert solve(0.1).duals["ball"] == pytest.approx(-slope, rel=1e-4)
+
+
+def test_bound_multipliers_are_prices(lalonde):
+    def solve(low, high):
+        return cc.solve(cc.EntropyBalancing(*lalonde, bounds=(low, high)))
+
+    duals = solve(0.1, 6).duals
+    lower = (solve(0.1001, 6).objective - solve(0.0999, 6).objective) / 2e-4
+    upper = (solve(0.1, 6.0001).objective - solve(0.1, 5.9999).objective) / 2e-4
+    assert (duals["lower"].mean(), duals["upper"].mean()) == pytest.approx(
+        (lower, -upper), rel=1e-4
+    )
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        (
+            {"constraints": lambda v: [v.weights >= 0, cp.norm(v.imbalance) >= 1]},
+            "constraint_1.*DCP",
+        ),
+        ({"penalty": lambda v: -cp.norm(v.imbalance)}, "penalty.*imbalance.*DCP"),
+        ({"penalty": lambda v: cp.square(v.imbalance)}, "scalar"),
+        ({"constraints": lambda v: [True]}, "not a cvxpy constraint"),
+        ({"constraints": [1]}, "lambda v"),
+        ({"constraints": lambda v: [v.weight <= 1]}, "v.weights"),
+        ({"constraints": lambda v: {"total": v.weights <= 1}}, "taken"),
+    ],
+)
+def test_bad_terms_are_named(settings, message, small):
+    with pytest.raises(cc.InputError, match=message):
+        cc.EntropyBalancing(*small, **settings)
+
+
+def test_own_terms_say_what_they_rule_out(small):
+    problem = cc.EntropyBalancing(*small, constraints=lambda v: [v.weights <= 0.03])
+    with pytest.raises(cc.InputError, match="no explicit dual"):
+        problem.dual()
+    with pytest.raises(cc.InputError, match=r"v\.weights.*clarabel"):
+        cc.solve(problem, "newton")
+    idle = cc.EntropyBalancing(*small, constraints=lambda v: [cp.norm(v.imbalance) <= 0.1])
+    assert "tolerance=np.inf" in cc.solve(idle).notes[-1]
+
+
+def test_balance_aware_stacking_reports_and_prices_imbalance(votes, rng):
+    predictions, treatment = votes
+    features = pd.DataFrame(
+        {"risk": predictions.glm - predictions.ranger, "noise": rng.standard_normal(614)}
+    )
+
+    def solve(tolerance):
+        problem = cc.LogLossStacking(*votes, features=features[::-1], tolerance=tolerance)
+        solution = cc.solve(problem)
+        return solution, (treatment - predictions @ solution.weights) @ features / 614
+
+    free, imbalance = solve(None)
+    np.testing.assert_allclose(free.certificate.imbalance, imbalance / features.std(ddof=0))
+    limit = abs(imbalance["risk"]) / 2
+    held, remaining = solve([limit, np.inf])
+    assert abs(remaining["risk"]) == pytest.approx(limit, rel=1e-6)
+    rise = solve([limit - 1e-6, np.inf])[0].objective - solve([limit + 1e-6, np.inf])[0].objective
+    assert held.duals["balance"]["risk"] == pytest.approx(
+        -np.sign(remaining["risk"]) * rise / 2e-6, rel=1e-3
+    )
+
+
+def test_sample_weights_count_like_repeated_rows(votes, rng):
+    predictions, treatment = votes
+    counts = rng.integers(0, 4, 614)
+    rows = np.repeat(np.arange(614), counts)
+    weighted = cc.solve(cc.LogLossStacking(*votes, sample_weights=1e6 * counts))
+    repeated = cc.solve(cc.LogLossStacking(predictions.iloc[rows], treatment.iloc[rows]))
+    np.testing.assert_allclose(weighted.weights, repeated.weights, atol=1e-10)
+
+
+def test_only_rows_that_every_candidate_rules_out_are_clipped(votes):
+    predictions, treatment = (part.to_numpy() for part in votes)
+    plain = cc.solve(cc.LogLossStacking(predictions, treatment))
+    clipped = cc.solve(cc.LogLossStacking(np.r_[predictions, np.ones((1, 6))], np.r_[treatment, 0]))
+    assert plain.notes == ()
+    assert "clipped" in clipped.notes[0]
+    np.testing.assert_allclose(clipped.weights, plain.weights, atol=1e-10)
+
+
+def test_the_frontier_matches_separate_solves(lalonde):
+    problem = cc.EntropyBalancing(*lalonde, bounds=(0, 2.5))
+    path = cc.frontier(problem, [0.5, 0, 0.3, 0.001, 5], standardised=True)
+    assert list(path.status) == ["certified", "infeasible", "certified", "infeasible", "certified"]
+    assert path.ess.iloc[-1] == pytest.approx(429)
+    alone = cc.solve(problem.with_tolerance(0.3 * problem.scale))
+    assert path.objective[2] == pytest.approx(alone.objective, abs=1e-12)
+    np.testing.assert_allclose(path.filter(like="multiplier").loc[2], alone.multipliers, atol=1e-9)
+
+
+class Hellinger(cc.Divergence):
+    def expression(self, weights, base):
+        return 2 * (weights + base) - 4 * cp.multiply(cp.sqrt(base), cp.sqrt(weights))
+
+    def conjugate_expression(self, score):
+        return 4 * cp.inv_pos(2 - score) - 2
+
+    def derivative(self, ratio):
+        return 2 - 2 / np.sqrt(ratio)
+
+    def conjugate(self, score):
+        root = 2 / (2 - score)
+        return 2 * root - 2, root**2, root**3
+
+
+class HellingerBalancing(cc.Balancing):
+    divergence = Hellinger()
+
+
+class Bfgs(cc.Solver):
+    def run(self, problem, form, accuracy):
+        oracle = problem.oracle()
+        found = minimize(lambda x: oracle.evaluate(x)[1:3], oracle.start()[0], jac=True, tol=1e-9)
+        return cc.Run(oracle.answer(oracle.evaluate(found.x), {}), found.message, found.nit)
+
+
+@pytest.fixture
+def own_registry(monkeypatch):
+    monkeypatch.setattr(registry, "_PROBLEMS", dict(registry._PROBLEMS))
+    monkeypatch.setattr(registry, "_SOLVERS", dict(registry._SOLVERS))
+
+
+@pytest.mark.parametrize("bounds", [None, (0.2, 4)])
+def test_a_registered_divergence_gets_every_route(bounds, own_registry, small):
+    cc.register_problem("hellinger_balancing", HellingerBalancing)
+    problem = cc.make_problem("Hellinger_Balancing", *small, bounds=bounds)
+    table = cc.compare(problem, ["newton", "clarabel"])
+    assert table.certified.all()
+    assert table.distance.max() < 2e-5
+    with pytest.raises(cc.InputError, match="already registered"):
+        cc.register_problem("hellinger_balancing", HellingerBalancing)
+
+
+def test_a_registered_solver_is_certified_like_any_other(own_registry, small):
+    cc.register_solver("BFGS", Bfgs())
+    problem = cc.EntropyBalancing(*small)
+    assert "bfgs" in cc.list_solvers(problem)
+    np.testing.assert_allclose(
+        cc.solve(problem, "bfgs").weights, cc.solve(problem).weights, atol=1e-8
+    )
+
+
+def test_auto_records_its_fallback(own_registry, small):
+    class Broken(cc.Solver):
+        def run(self, problem, form, accuracy):
+            return cc.Run(None, "gave up")
+
+    cc.register_solver("newton", Broken(), replace=True)
+    attempts = cc.solve(cc.EntropyBalancing(*small)).stats.attempts
+    assert [(run.solver, run.verdict) for run in attempts] == [
+        ("newton", "failed"),
+        ("clarabel", "certified"),
+    ]
