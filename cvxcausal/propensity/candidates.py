@@ -36,6 +36,8 @@ class Candidate:
     takes_missing : bool
     weight_keywords : list of str
         The arguments of ``fit`` that take sample weights; empty if the classifier takes none.
+    validated : bool
+        Another fit checks its parameters, so this one need not.
     """
 
     name: str
@@ -43,6 +45,7 @@ class Candidate:
     reads_frames: bool
     takes_missing: bool
     weight_keywords: list[str]
+    validated: bool = False
 
 
 def read_candidates(given: Any, seed: int) -> list[Candidate]:

@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from copy import deepcopy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
 
@@ -43,7 +43,11 @@ class Fitter:
         self, candidates: list[Candidate], folds: Sequence[Fold]
     ) -> dict[str, list[Array]]:
         """Return each candidate's class probabilities on each test set."""
-        jobs = [(candidate, *fold) for fold in folds for candidate in candidates]
+        jobs = [
+            (replace(candidate, validated=position > 0), *fold)
+            for position, fold in enumerate(folds)
+            for candidate in candidates
+        ]
         results = self._run(_try_fold if self.drop_failures else _fold, jobs, "Cross-validating")
         predictions = {}
         for k, candidate in enumerate(candidates):
@@ -62,15 +66,16 @@ class Fitter:
         """Fit each candidate on all rows of positive weight."""
         weights = self.sample.weights
         rows = np.arange(len(self.sample.index)) if weights is None else np.flatnonzero(weights)
-        fitted = self._run(_fit, [(candidate, rows) for candidate in candidates], "Refitting")
+        jobs = [(replace(candidate, validated=True), rows) for candidate in candidates]
+        fitted = self._run(_fit, jobs, "Refitting")
         return {item.name: model for item, model in zip(candidates, fitted, strict=True)}
 
     def _run(self, task: Any, jobs: Sequence[tuple[Any, ...]], label: str) -> list[Any]:
         sample = self.sample
         data = sample.treatment.codes, sample.weights
         calls = (
-            delayed(task)(
-                candidate, sample.covariates.view_for(candidate.reads_frames), *data, *rows
+            delayed(_in_context)(
+                task, candidate, sample.covariates.view_for(candidate.reads_frames), *data, *rows
             )
             for candidate, *rows in jobs
         )
@@ -94,8 +99,7 @@ def in_row_order(parts: Sequence[Array], folds: Sequence[Fold]) -> Array:
 def predict(name: str, model: Any, X: Any, n_classes: int) -> Array:
     """Return a fitted candidate's probabilities, or refuse what are not probabilities."""
     try:
-        with _learner_context(len(X)):
-            proba = np.asarray(model.predict_proba(X), dtype=float)
+        proba = np.asarray(model.predict_proba(X), dtype=float)
     except Exception as error:
         raise _failure(name, f"raised {type(error).__name__} at predict: {error}") from error
     if proba.shape != (len(X), n_classes):
@@ -109,6 +113,11 @@ def predict(name: str, model: Any, X: Any, n_classes: int) -> Array:
     return (proba / totals).clip(0, 1)
 
 
+def _in_context(task: Any, candidate: Candidate, X: Any, *arguments: Any) -> Any:
+    with learner_context(len(X), candidate.validated):
+        return task(candidate, X, *arguments)
+
+
 def _fit(candidate: Candidate, X: Any, codes: Rows, weights: Array | None, train: Rows) -> Any:
     keywords = {}
     if weights is not None and (weights[train] != 1).any():
@@ -117,8 +126,7 @@ def _fit(candidate: Candidate, X: Any, codes: Rows, weights: Array | None, train
         keywords = dict.fromkeys(candidate.weight_keywords, weights[train])
     model = deepcopy(candidate.estimator)  # it is a clone already, and copying is quicker
     try:
-        with _learner_context(len(X)):
-            model.fit(_take(X, train), codes[train], **keywords)
+        model.fit(_take(X, train), codes[train], **keywords)
     except Exception as error:
         raise _failure(candidate.name, f"raised {type(error).__name__} at fit: {error}") from error
     return model
@@ -147,13 +155,14 @@ def _take(X: Any, rows: Rows) -> Any:
 
 
 @contextmanager
-def _learner_context(n_rows: int) -> Iterator[None]:
+def learner_context(n_rows: int, validated: bool = False) -> Iterator[None]:
+    """The settings under which candidates fit and predict, in whichever worker."""
     with (
         _thread_limit(n_rows),
         # Under Dask a forest would otherwise spread itself, and add its trees in any order.
         parallel_config("threading", n_jobs=1) if effective_n_jobs(None) > 1 else nullcontext(),
         # The weight keywords name pipeline steps, which metadata routing would refuse.
-        config_context(enable_metadata_routing=False),
+        config_context(enable_metadata_routing=False, skip_parameter_validation=validated),
     ):
         yield
 

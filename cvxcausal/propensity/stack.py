@@ -13,7 +13,7 @@ from cvxcausal.columns import suggestion
 from cvxcausal.errors import InputError
 from cvxcausal.problems.inputs import Array
 from cvxcausal.propensity.candidates import Candidate, read_candidates
-from cvxcausal.propensity.fitting import Fitter, in_row_order, predict
+from cvxcausal.propensity.fitting import Fitter, in_row_order, learner_context, predict
 from cvxcausal.propensity.folds import Fold, make_folds
 from cvxcausal.propensity.library import default_candidates
 from cvxcausal.propensity.mixing import (
@@ -180,15 +180,16 @@ class StackedPropensity(ClassifierMixin, BaseEstimator):
         """
         check_is_fitted(self)
         covariates = self._layout.read(X)
-        predictions = {
-            item.name: predict(
-                item.name,
-                self.estimators_[item.name],
-                covariates.view_for(item.reads_frames),
-                len(self.classes_),
-            )
-            for item in self._in_use
-        }
+        with learner_context(len(covariates.given)):
+            predictions = {
+                item.name: predict(
+                    item.name,
+                    self.estimators_[item.name],
+                    covariates.view_for(item.reads_frames),
+                    len(self.classes_),
+                )
+                for item in self._in_use
+            }
         return self._mixture.combine(predictions)
 
     def predict(self, X: Any) -> np.ndarray:

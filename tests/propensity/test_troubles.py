@@ -38,6 +38,7 @@ def test_the_same_learner_twice_gets_equal_shares():
     ("learner", "cause"),
     [
         (Raises(), "raised RuntimeError at fit: out of cheese"),
+        (LogisticRegression(C=-1), "raised InvalidParameterError at fit"),
         (Constant((np.nan, np.nan)), "predicted NaN"),
         (Constant((-0.5, 1.5)), "predicted values that are negative"),
         (Constant((0.5, np.inf)), "predicted values that are negative or do not sum to 1"),
