@@ -203,7 +203,11 @@ class Balancer(Method):
         direction = error.direction
         if direction is not None:
             direction = pd.Series(direction, index=self.goals.names(sample), name="direction")
-        return InfeasibleError(message, direction, least, error.terms, error.cause, error.reason)
+        explained = InfeasibleError(
+            message, direction, least, error.terms, error.cause, error.reason
+        )
+        explained.stats = error.stats
+        return explained
 
     def _min_tolerance(self, sample: Sample) -> float | None:
         """Find one tolerance for all terms that solves every cell, or None if none does."""
