@@ -11,11 +11,13 @@ import cvxpy as cp
 from cvxcausal.errors import InputError
 from cvxcausal.problems.inputs import Array
 from cvxcausal.problems.proximal import Kink
-from cvxcausal.problems.results import Certificate, Solution, Stats
+from cvxcausal.problems.results import Certificate, FrozenMapping, Solution, Stats
 
 #: The powers of the number of rows by which a solver likes per-row weights, and the objective,
 #: to be multiplied.
 Magnify = tuple[float, float]
+
+NO_DUALS: Mapping[str, Any] = FrozenMapping({})
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,7 +127,7 @@ class Oracle(ABC):
         """The same problem on a sample of the rows, or None if there are few."""
 
     @abstractmethod
-    def answer(self, point: Point, duals: Mapping[str, Any]) -> Answer:
+    def answer(self, point: Point, duals: Mapping[str, Any] = NO_DUALS) -> Answer:
         """Map a point, and the duals from the kink's last step, back to the user's units."""
 
 

@@ -46,7 +46,7 @@ def test_failures_are_rows(small):
 
 
 def test_conditioning_can_be_switched_off():
-    case = next(case for case in balancing_cases(0) if case.family == "units")
+    case = next(case for case in balancing_cases(0) if case.family == "near_collinear")
     problem = cc.EntropyBalancing(case.features, case.target)
     table = cc.compare(problem, "clarabel", "primal", conditioning=[True, False])
     assert list(table.conditioning) == [True, False]

@@ -133,10 +133,10 @@ def test_only_rows_that_every_candidate_rules_out_are_clipped(votes):
 
 def test_the_frontier_matches_separate_solves(lalonde):
     problem = cc.EntropyBalancing(*lalonde, bounds=(0, 2.5))
-    path = cc.frontier(problem, [0.5, 0, 0.3, 0.001, 5], standardised=True)
+    path = cc.frontier(problem, [1.0, 0, 0.9, 0.001, 5], standardised=True)
     assert list(path.status) == ["certified", "infeasible", "certified", "infeasible", "certified"]
     assert path.ess.iloc[-1] == pytest.approx(429)
-    alone = cc.solve(problem.with_tolerance(0.3 * problem.scale))
+    alone = cc.solve(problem.with_tolerance(0.9 * problem.scale))
     assert path.objective[2] == pytest.approx(alone.objective, abs=1e-12)
     np.testing.assert_allclose(path.filter(like="multiplier").loc[2], alone.multipliers, atol=1e-9)
 
@@ -164,7 +164,7 @@ class Bfgs(cc.Solver):
     def run(self, problem, form, accuracy):
         oracle = problem.oracle()
         found = minimize(lambda x: oracle.evaluate(x)[1:3], oracle.start()[0], jac=True, tol=1e-9)
-        return cc.Run(oracle.answer(oracle.evaluate(found.x), {}), found.message, found.nit)
+        return cc.Run(oracle.answer(oracle.evaluate(found.x)), found.message, found.nit)
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import numpy as np
 from cvxcausal.problems.balancing.design import make_design
 from cvxcausal.problems.balancing.own_terms import OwnTerms
 from cvxcausal.problems.balancing.pose import Pose
-from cvxcausal.problems.base import Answer, Oracle, Point
+from cvxcausal.problems.base import NO_DUALS, Answer, Oracle, Point
 from cvxcausal.problems.blocks import hessian_cost, sample_rows, sum_blocks
 from cvxcausal.problems.inputs import Array, as_vector
 from cvxcausal.problems.proximal import Kink, Smooth, WeightedNorm
@@ -101,7 +101,7 @@ class BalancingOracle(Oracle):
         base *= self._pose.mass / base.sum()
         return BalancingOracle(self._pose, self._features[rows], base, self.kink)
 
-    def answer(self, point: Point, duals: Mapping[str, Any]) -> Answer:
+    def answer(self, point: Point, duals: Mapping[str, Any] = NO_DUALS) -> Answer:
         pose = self._pose
         weights = pose.link.ratio(point.scores)
         weights *= self._base

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import cvxpy as cp
 import numpy as np
 
-from cvxcausal.problems.base import Answer, Oracle, Point
+from cvxcausal.problems.base import NO_DUALS, Answer, Oracle, Point
 from cvxcausal.problems.blocks import gram, hessian_cost, sample_rows, sum_blocks
 from cvxcausal.problems.inputs import Array, as_vector
 from cvxcausal.problems.proximal import Kink, Simplex
@@ -106,5 +106,5 @@ class StackingOracle(Oracle):
         sample = Rows(matrix[rows], anchor[rows], shares[rows] / shares[rows].sum(), offset)
         return StackingOracle(sample, self._loss, self.kink)
 
-    def answer(self, point: Point, duals: Mapping[str, Any]) -> Answer:
+    def answer(self, point: Point, duals: Mapping[str, Any] = NO_DUALS) -> Answer:
         return Answer(point.x, duals.get("nonnegative"), duals)
