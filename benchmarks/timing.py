@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import statistics
 import warnings
 from time import perf_counter, sleep
 
@@ -10,21 +9,17 @@ from threadpoolctl import threadpool_limits
 
 
 def timed(call, budget=1.0):
-    """The median seconds of `call` and its result, repeating for about `budget` seconds.
+    """The least seconds that `call` takes, and its result, repeating it for `budget` seconds.
 
-    The first call is a warm-up, unless it alone takes more than twice the budget.
+    There are at least three calls, unless they would take more than six times the budget.
     """
     sleep(0.15)  # the last contestant's BLAS threads spin for a while
-    times = []
-    while (
-        not times
-        or (sum(times) < budget and len(times) < 300)
-        or (len(times) < 4 and times[0] < 2 * budget)
-    ):
+    spent = []
+    while sum(spent) < budget or (len(spent) < 3 and spent[0] < 2 * budget):
         began = perf_counter()
         result = call()
-        times.append(perf_counter() - began)
-    return statistics.median(times[1:] or times), result
+        spent.append(perf_counter() - began)
+    return min(spent), result
 
 
 def timed_at_best_threads(call, budget=1.0):

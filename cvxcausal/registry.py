@@ -142,6 +142,8 @@ def solve(
     solver: str | Solver = "auto",
     form: str = "primal",
     accuracy: float = 1e-6,
+    *,
+    explain: bool = True,
     **options: Any,
 ) -> Solution:
     """Solve a problem and certify the answer.
@@ -156,6 +158,8 @@ def solve(
         The program that a conic solver gets. Both give weights and multipliers.
     accuracy : float
         The limit on the certificate's residuals.
+    explain : bool
+        If False, an InfeasibleError comes sooner, with a longer proof and no ``min_tolerance``.
     **options
         For the solver: ``max_iter`` and ``time_limit`` for any, and its own besides. With
         ``"auto"``, all but those two go to the first solver only.
@@ -190,7 +194,7 @@ def solve(
             if solution is not None and certified and reduce:
                 narrower = posed.narrowed(np.asarray(solution.weights))
             elif not certified and not examined:
-                _check_feasible(problem, replace(stats, attempts=tuple(attempts)))
+                _check_feasible(problem, replace(stats, attempts=tuple(attempts)), explain)
                 narrower = posed.narrowed(None) if reduce else None
                 examined = narrower is None
             if narrower is None:
@@ -215,9 +219,9 @@ def _checked_limits(options: dict[str, Any]) -> dict[str, Any]:
     return options
 
 
-def _check_feasible(problem: Problem, stats: Stats) -> None:
+def _check_feasible(problem: Problem, stats: Stats, explain: bool) -> None:
     try:
-        problem.check_feasible()
+        problem.check_feasible(explain)
     except InfeasibleError as error:
         error.stats = stats
         raise

@@ -47,9 +47,9 @@ def frontier(
     for place in np.argsort([-(box / problem.scale)[~free].sum() for box in raw], kind="stable"):
         if any((raw[place] <= box).all() for box in ruled_out):
             continue
-        warm = {} if last is None or problem.refusal("oracle") else {"start": last}
+        warm: dict[str, Any] = {} if last is None or problem.refusal("oracle") else {"start": last}
         try:
-            last = solve(problem.with_tolerance(raw[place]), **warm)  # type: ignore[arg-type]
+            last = solve(problem.with_tolerance(raw[place]), explain=False, **warm)
         except InfeasibleError:
             ruled_out.append(raw[place])
             continue

@@ -100,11 +100,14 @@ class Oracle(ABC):
         The nonsmooth part, which knows how to minimise a quadratic model against itself.
     hessian_cost : float
         What a Hessian costs in calls of `evaluate`; 0 if the data are too small for it to matter.
+    large : bool
+        Whether each further digit costs a noticeable time.
     """
 
     form: str
     kink: Kink
     hessian_cost: float
+    large: bool
 
     def is_hopeless(self, value: float) -> bool:
         """Whether the sum has fallen lower than it can if the problem is feasible."""
@@ -121,6 +124,10 @@ class Oracle(ABC):
     @abstractmethod
     def hessian(self, point: Point) -> Array:
         """The Hessian of the smooth function."""
+
+    def first_hessian(self, point: Point) -> Array | None:
+        """An estimate of the Hessian at the cold start, if one comes free."""
+        return None
 
     @abstractmethod
     def coarse(self) -> "Oracle | None":
@@ -195,5 +202,5 @@ class Problem(ABC):
         """An equivalent problem on fewer rows, if a search (guided by `weights`) proves one."""
         return None
 
-    def check_feasible(self) -> None:  # noqa: B027
+    def check_feasible(self, explain: bool = True) -> None:  # noqa: B027
         """Raise an InfeasibleError if it can be proved that no weights meet the constraints."""

@@ -1,75 +1,92 @@
 """Passes over a tall matrix in blocks of rows that stay in cache, so that it is never copied."""
 
-import contextvars
-import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from threadpoolctl import ThreadpoolController
 
 from cvxcausal.problems.inputs import Array
+from cvxcausal.problems.threads import MOST_THREADS, in_each_thread
 
-BLOCK_CELLS = 2**17
-#: Below this, starting threads costs more than they save.
-THREADED_CELLS = 2**20
-
-_borrowing_threads = threading.Lock()
-
-
-@cache
-def _blas() -> ThreadpoolController:
-    return ThreadpoolController().select(user_api="blas")
+#: Up to this size Python's overhead matters more than the passes. Temporaries of this size are
+#: also reused by the allocator, where larger ones are paged in afresh.
+SMALL_CELLS = 2**16
+#: From this size on, a pass is worth sharing among threads.
+LARGE_CELLS = 2**18
 
 
-def sum_blocks(work: Callable[[slice], Any], matrix: Array) -> Any:
-    """Add up ``work(rows)`` over the blocks of `matrix`.
-
-    BLAS gains little from threads on thin blocks, and on a busy machine it loses much. So the
-    blocks are shared among as many threads as BLAS is allowed, and it is held to one meanwhile.
-    """
-    n_rows, n_columns = matrix.shape
-    height = max(BLOCK_CELLS // max(n_columns, 1), 1024)
-    if n_rows <= 2 * height:
+def sum_blocks(work: Callable[[slice], Any], matrix: Array, cells: int = SMALL_CELLS) -> Any:
+    """Add up ``work(rows)`` over blocks of `matrix`. Work that copies none can take more `cells`."""
+    if matrix.size <= cells:
         return work(slice(None))
-    blocks = [slice(top, top + height) for top in range(0, n_rows, height)]
+    count = 2 * -(-len(matrix) // (2 * max(cells // matrix.shape[1], 1024)))
+    height = -(-len(matrix) // count)
+    blocks = [slice(top, top + height) for top in range(0, len(matrix), height)]
     # The sum is grouped the same way for any number of threads, so its rounding is the same too.
-    parts = [blocks[first::8] for first in range(min(8, len(blocks)))]
+    totals: list[Any] = [0] * MOST_THREADS
+    parts = iter(range(MOST_THREADS))
 
-    def total(part: list[slice]) -> Any:
-        return sum(map(work, part))
+    def take_parts() -> None:
+        for part in parts:
+            totals[part] = sum(map(work, blocks[part::MOST_THREADS]))
 
-    if matrix.size < THREADED_CELLS or not _borrowing_threads.acquire(blocking=False):
-        return sum(map(total, parts))
-    try:
-        threads = min((library.num_threads for library in _blas().lib_controllers), default=1)
-        with _blas().limit(limits=1), ThreadPoolExecutor(threads) as pool:
-            # The context carries NumPy's error state.
-            jobs = [pool.submit(contextvars.copy_context().run, total, part) for part in parts]
-            return sum(job.result() for job in jobs)
-    finally:
-        _borrowing_threads.release()
+    if matrix.size > LARGE_CELLS:
+        in_each_thread(take_parts)
+    else:
+        take_parts()
+    return sum(totals)
+
+
+def column_sums(weights: Array, block: Array) -> Array:
+    """``weights @ block``. Only ``dot`` lets other threads run, but it copies a strided block."""
+    return weights.dot(block) if block.flags.forc else weights @ block
 
 
 def gram(block: Array, weights: Array) -> Array:
     """``block' diag(weights) block``, for nonnegative weights."""
     rooted = block * np.sqrt(weights)[:, None]
-    return rooted.T @ rooted  # NumPy sees the symmetry and does half the work
-
-
-def sample_rows(n_rows: int, n_columns: int) -> NDArray[np.intp] | None:
-    """Rows enough to estimate a covariance matrix, or None if that would save little."""
-    size = max(2000, 25 * n_columns, n_rows // 32)
-    if n_rows < 4 * size:
-        return None
-    # Golden-ratio jitter within even strides cannot resonate with a sort order or a period.
-    steps = np.arange(size)
-    return ((steps + steps**2 * 0.6180339887498949 % 1) * (n_rows / size)).astype(np.intp)
+    return rooted.T.dot(rooted)  # NumPy sees the symmetry and does half the work
 
 
 def hessian_cost(matrix: Array) -> float:
     """About how many matrix-vector passes `gram` is worth; 0 where Python's overhead dominates."""
-    return 2 + matrix.shape[1] / 25 if matrix.size > 2 * BLOCK_CELLS else 0.0
+    return 2 + matrix.shape[1] / 25 if matrix.size > SMALL_CELLS else 0.0
+
+
+def _sample_size(n_rows: int, n_columns: int) -> int:
+    return max(1500, 20 * n_columns, n_rows // 32)
+
+
+def worth_sampling(n_rows: int, n_columns: int) -> bool:
+    """Whether enough rows to estimate a covariance matrix are far fewer than all."""
+    return n_rows >= 5 * _sample_size(n_rows, n_columns)
+
+
+def _even_sample(n_rows: int, size: int) -> NDArray[np.intp]:
+    # Golden-ratio jitter within even strides cannot resonate with a sort order or a period.
+    steps = np.arange(size, dtype=float)
+    jitter = steps * steps * 0.6180339887498949
+    jitter -= np.floor(jitter)
+    return ((steps + jitter) * (n_rows / size)).astype(np.intp)
+
+
+def weighted_sample(
+    shape: tuple[int, ...], weights: Array, remoteness: Array | None
+) -> tuple[NDArray[np.intp], Array] | None:
+    """A sample of rows, with weights of the same total. The most remote rows are all in it.
+
+    Skewed columns and rare levels put much of the curvature on rows that an even sample misses.
+    """
+    if not worth_sampling(*shape):
+        return None
+    rows = _even_sample(shape[0], _sample_size(*shape))
+    remote = np.zeros(0, np.intp)
+    if remoteness is not None:
+        place = -1 - len(rows) ** 2 // (3 * shape[0])  # a third as many as the even sample
+        threshold = np.partition(remoteness[rows], place)[place]
+        remote = np.flatnonzero(remoteness > threshold)[: len(rows)]
+        rows = rows[remoteness[rows] <= threshold]
+    own, standing_in = weights[remote], weights[rows]
+    standing_in *= (weights.sum() - own.sum()) / (standing_in.sum() or 1.0)
+    return np.concatenate([remote, rows]), np.concatenate([own, standing_in])

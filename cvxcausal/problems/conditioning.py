@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cvxcausal.errors import InputError
-from cvxcausal.problems.blocks import gram, sample_rows, sum_blocks
+from cvxcausal.problems.blocks import column_sums, gram, sum_blocks, weighted_sample, worth_sampling
 from cvxcausal.problems.inputs import Array, Table, label_of, require_finite
 
 Index = NDArray[np.intp]
@@ -19,22 +19,35 @@ SAFE_OFFSET = 1e3
 
 
 class Moments(NamedTuple):
-    """Weighted means and SDs of columns. A constant column's `spread` is 1."""
+    """Weighted means and SDs of columns. A constant column's `spread` is 1.
+
+    On large data, `remoteness` orders the rows by their rough distance from the mean, in SDs.
+    """
 
     mean: Array
     spread: Array
     constant: NDArray[np.bool_]
+    remoteness: Array | None
 
 
 def column_moments(table: Table, shares: Array, name: str) -> Moments:
     """Means and SDs in one pass, which also finds any NaN or infinity."""
     values = table.values
+    remoteness = np.empty(len(values)) if worth_sampling(*values.shape) else None
 
     def sums(rows: slice) -> Array:
         block, share = values[rows], shares[rows]
-        return np.array([share @ block, share @ (block * block)])
+        squares = block * block
+        if remoteness is not None:
+            np.subtract(squares.dot(precision), block @ pull, out=remoteness[rows])
+        return np.array([column_sums(share, block), share.dot(squares)])
 
     with np.errstate(over="ignore", invalid="ignore"):
+        if remoteness is not None:
+            pilot = values[:: len(values) // 300]
+            middle, variance = pilot.mean(axis=0), pilot.var(axis=0)
+            precision = 1 / np.where(variance > 1e-16 * middle**2, variance, 1e-3 * (1 + middle**2))
+            pull = 2 * precision * middle
         mean, square = sum_blocks(sums, values)
     if not np.isfinite(square).all():
         require_finite(values, name, table.rows, table.columns)
@@ -50,7 +63,7 @@ def column_moments(table: Table, shares: Array, name: str) -> Moments:
     spread = np.sqrt(variance)
     constant = spread <= 2 * EPS * np.abs(mean)
     spread[constant] = 1.0
-    return Moments(mean, spread, constant)
+    return Moments(mean, spread, constant, remoteness)
 
 
 class Axes(NamedTuple):
@@ -81,8 +94,8 @@ def principal_axes(
         sums = sum_blocks(second_moments, values) / max(shares.sum(), 1e-300)
         return sums[:-1] - sums[-1] * sums[-1][:, None]
 
-    rows = sample_rows(*features.shape)
-    sample = (features, weights) if rows is None else (features[rows], weights[rows])
+    drawn = weighted_sample(features.shape, weights, moments.remoteness)
+    sample = (features, weights) if drawn is None else (features[drawn[0]], drawn[1])
     variances, axes = np.linalg.eigh(covariance(*sample, None) * unit * unit[:, None])
     flat = variances < 1e-6
     if flat.any():

@@ -58,14 +58,14 @@ class Feasibility:
         digits = 3 - math.floor(math.log10(roomy))
         return math.ceil(roomy * 10**digits) / 10**digits
 
-    def check(self, rules: Rules | None = None, by_row: bool = False) -> None:
+    def check(self, explain: bool, rules: Rules | None = None, by_row: bool = False) -> None:
         """Raise an InfeasibleError if there is a proof; `rules` are the user's constraints."""
-        found = self._proof() if len(self._held) else None
+        found = self._proof(explain) if len(self._held) else None
         if found is not None:
             held_direction, reason, cause = found
             direction = np.zeros(len(self.scale))
             direction[self._held] = held_direction
-            if rules:
+            if rules or not explain:
                 raise self._error(direction, reason, "Raise the tolerance.", cause, None)
             least = self.min_tolerance()
             remedy = (
@@ -81,7 +81,7 @@ class Feasibility:
                 remedy = "Without your constraints there is a solution, so relax them."
                 raise self._error(distance.direction, reason, remedy, "constraints", None)
 
-    def _proof(self) -> tuple[Array, str, str] | None:
+    def _proof(self, prune: bool) -> tuple[Array, str, str] | None:
         bounded = self._held_reach
         free = replace(bounded, low=0.0 if bounded.low >= 0 else -np.inf, high=np.inf)
         if free.low == 0 and (single := self._single_terms(free)):
@@ -92,7 +92,7 @@ class Feasibility:
         for cause, reach in candidates.items():
             distance = reach.distance()
             if distance.proved:
-                direction = _pruned(reach, distance.direction)
+                direction = _pruned(reach, distance.direction) if prune else distance.direction
                 return direction, self._combination(direction, cause), cause
         return None
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.linalg.lapack import dgesv
 
 from cvxcausal.problems.inputs import Array
 
@@ -33,7 +34,7 @@ class Smooth(Kink):
     """No kink at all: the step is Newton's."""
 
     def step(self, x: Array, gradient: Array, hessian: Array) -> Step:
-        return Step(x - np.linalg.solve(hessian, gradient), 0.0, 0.0, {})
+        return Step(x - _solve(hessian, gradient), 0.0, 0.0, {})
 
 
 class WeightedNorm(Kink):
@@ -58,6 +59,11 @@ class Simplex(Kink):
         return Step(end / end.sum(), 0.0, -gradient - hessian @ (end - x), {})
 
 
+def _solve(system: Array, right: Array) -> Array:
+    """On a few unknowns, NumPy's own checks take several times as long as LAPACK."""
+    return dgesv(system, right)[2]
+
+
 def _active_set(
     x: Array, gradient: Array, hessian: Array, start: Array, up: Array, down: Array, keep_sum: bool
 ) -> Array:
@@ -78,10 +84,10 @@ def _active_set(
         if keep_sum:
             bordered = np.ones((len(index) + 1, len(index) + 1))
             bordered[:-1, :-1], bordered[-1, -1] = system, 0.0
-            solved = np.linalg.solve(bordered, np.append(-slope[index], 0.0))
+            solved = _solve(bordered, np.concatenate([-slope[index], [0.0]]))
             move, price = solved[:-1], solved[-1]
         else:
-            move = np.linalg.solve(system, -slope[index])
+            move = _solve(system, -slope[index])
         crossing = sign[index] * (z[index] + move) < 0
         if crossing.any():
             fractions = -z[index][crossing] / move[crossing]

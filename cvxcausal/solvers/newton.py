@@ -11,6 +11,7 @@ from cvxcausal.problems import Oracle, Problem
 from cvxcausal.problems.base import Point
 from cvxcausal.problems.inputs import Array
 from cvxcausal.problems.proximal import Step
+from cvxcausal.problems.threads import borrowed_threads
 from cvxcausal.solvers.base import Run, Solver
 
 _OPTIONS = ("goal", "max_iter", "start", "time_limit")
@@ -52,11 +53,11 @@ class Newton(Solver):
                 f"newton has no option {sorted(unknown)}; it takes {', '.join(_OPTIONS)}. "
                 "To pass a conic solver's options, name that solver."
             )
-        oracle = problem.oracle()
-        compile_time = perf_counter() - began
-        goal = options.get("goal") or min(accuracy / 100, 1.0 if oracle.hessian_cost else 1e-12)
         deadline = began + options.get("time_limit", np.inf)
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore"), borrowed_threads():
+            oracle = problem.oracle()
+            compile_time = perf_counter() - began
+            goal = options.get("goal") or min(accuracy / 100, 1.0 if oracle.large else 1e-12)
             state = _first_state(oracle, options.get("start"), deadline)
             outcome = _minimise(oracle, state, goal, options.get("max_iter", 200), deadline)
             answer = oracle.answer(outcome.state.point, outcome.duals)
@@ -79,7 +80,8 @@ def _first_state(oracle: Oracle, guess: Any, deadline: float) -> _State:
             if point.value < rough.state.point.value + 1:
                 return _State(point, rough.state.kink, coarse.hessian(rough.state.point))
     x, kink = oracle.start()
-    return _State(oracle.evaluate(x), kink)
+    point = oracle.evaluate(x)
+    return _State(point, kink, oracle.first_hessian(point))
 
 
 def _minimise(
@@ -118,19 +120,26 @@ def _minimise(
         if length == 1 and residual <= goal and residual * np.abs(point.x).max() <= 30 * goal:
             status = "converged"
             break
-        flat = abs(previous.value - point.value) <= 1e-13 * (1 + abs(point.value))
-        stalls = stalls + 1 if flat and residual > before / 2 else 0
-        if stalls == 3:
-            status = "stalled"
-            break
-        if oracle.is_hopeless(point.value + kink) or not np.abs(point.x).max() < 1e15:
-            status = "unbounded"
-            break
+        if residual <= before / 2:
+            stalls = 0
+        else:
+            flat = abs(previous.value - point.value) <= 1e-13 * (1 + abs(point.value))
+            stalls = stalls + 1 if flat else 0
+            if stalls == 3:
+                status = "stalled"
+                break
+            if oracle.is_hopeless(point.value + kink) or not np.abs(point.x).max() < 1e15:
+                status = "unbounded"
+                break
         if perf_counter() > deadline:
             status = "time limit"
             break
-        worthwhile = oracle.hessian_cost and (residual / before) ** oracle.hessian_cost < 0.1
-        hessian = _bfgs(hessian, previous, point) if worthwhile and length == 1 else None
+        rate = residual / before
+        if length < 1 or not (oracle.hessian_cost and rate**oracle.hessian_cost < 0.1):
+            # One more step at the last rate may be all that is left to do.
+            hessian = hessian if length == 1 and 0 < rate * residual < goal / 3 else None
+        else:
+            hessian = _bfgs(hessian, previous, point)
     return _Outcome(_State(point, kink), status, duals, trace)
 
 

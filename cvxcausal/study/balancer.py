@@ -62,7 +62,7 @@ class Balancer(Method):
         solved = {}
         for cell, base in self._cells(sample, refit=False):
             try:
-                solved[cell] = self._solve(sample, cell, base)
+                solved[cell] = self._solve(sample, cell, base, explain=explain)
             except InfeasibleError as error:
                 if not explain:
                     raise
@@ -161,14 +161,16 @@ class Balancer(Method):
         cell: tuple[int, int],
         base: Floats | None,
         start: Floats | None = None,
+        explain: bool = False,
     ) -> Solved:
         goal = self.goals.goal(sample, *cell, self.tolerance)
         problem = self.problem(sample, goal, base)
-        options: dict[str, Any] = {}
+        # Only the first run's error is shown, so only its proof is worth shortening.
+        options: dict[str, Any] = {"explain": explain}
         iterates = str(self.solver).casefold() in ("auto", "newton")
         if start is not None and iterates and not problem.refusal("oracle"):
             # A replicate needs no more digits than its certificate asks for.
-            options = {"start": start, "goal": self.accuracy / 10}
+            options |= {"start": start, "goal": self.accuracy / 10}
         solution = solve(problem, solver=self.solver, accuracy=self.accuracy, **options)
         return Solved(goal, base, problem, solution)
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from cvxcausal.problems.balancing.own_terms import minorant
 from cvxcausal.problems.balancing.pose import Pose
-from cvxcausal.problems.blocks import sum_blocks
+from cvxcausal.problems.blocks import LARGE_CELLS, column_sums, sum_blocks
 from cvxcausal.problems.inputs import Array, labelled
 from cvxcausal.problems.results import Certificate
 
@@ -46,9 +46,11 @@ def _tally(
         implied = base * ratio
         divergence = base @ pose.link.divergence.value(weight / base)
         totals = weight.sum(), divergence, base @ conjugate, implied.sum()
-        return np.concatenate([weight @ block, totals, [np.abs(weight - implied).sum()]])
+        return np.concatenate(
+            [column_sums(weight, block), totals, [np.abs(weight - implied).sum()]]
+        )
 
-    totals = sum_blocks(sums, pose.features)
+    totals = sum_blocks(sums, pose.features, LARGE_CELLS)
     return _Tally(totals[:-5] - totals[-5] * offset, *totals[-5:].tolist())
 
 

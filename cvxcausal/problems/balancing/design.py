@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from cvxcausal.problems.blocks import BLOCK_CELLS, gram, sum_blocks
+from cvxcausal.problems.blocks import SMALL_CELLS, column_sums, gram, sum_blocks
 from cvxcausal.problems.conditioning import SAFE_OFFSET
 from cvxcausal.problems.inputs import Array
 
@@ -22,7 +22,7 @@ class Design:
 
     def sums(self, rows: slice, weights: Array) -> Array:
         """``weights @ design[rows]``."""
-        return weights @ self.matrix[rows]
+        return column_sums(weights, self.matrix[rows])
 
     def gram(self, weights: Array) -> Array:
         """``design' diag(weights) design``."""
@@ -44,14 +44,16 @@ class ImpliedDesign(Design):
         return out
 
     def sums(self, rows: slice, weights: Array) -> Array:
-        return weights.sum() * self._lift[0] + (weights @ self.matrix[rows]) @ self._lift[1:]
+        return (
+            weights.sum() * self._lift[0] + column_sums(weights, self.matrix[rows]) @ self._lift[1:]
+        )
 
     def gram(self, weights: Array) -> Array:
         def bordered(rows: slice) -> Array:
             block, share = self.matrix[rows], weights[rows]
             raw = np.empty((len(self._lift), len(self._lift)))
             raw[0, 0], raw[1:, 1:] = share.sum(), gram(block, share)
-            raw[0, 1:] = raw[1:, 0] = share @ block
+            raw[0, 1:] = raw[1:, 0] = column_sums(share, block)
             return raw
 
         return self._lift.T @ sum_blocks(bordered, self.matrix) @ self._lift
@@ -59,7 +61,7 @@ class ImpliedDesign(Design):
 
 def make_design(features: Array, target: Array, basis: Array, spread: Array) -> Design:
     """Imply a large design, unless cancellation between raw columns would cost its digits."""
-    if features.size > 2 * BLOCK_CELLS:
+    if features.size > SMALL_CELLS:
         cancellation = ((np.abs(target) + spread) @ np.abs(basis)).max()
         if cancellation < 10 * SAFE_OFFSET:
             return ImpliedDesign(features, target, basis)

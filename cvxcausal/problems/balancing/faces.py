@@ -15,7 +15,7 @@ def single_term_face(pose: Pose) -> Pose | None:
     """Drop rows where a term's target is its least or greatest value, as for an absent level."""
     if pose.link.low != 0:
         return None
-    target, (mean, spread, constant) = pose.target, pose.moments
+    target, (mean, spread, constant, _) = pose.target, pose.moments
     side = np.sign(target - mean)
     slack = 1e-12 * spread + 4 * EPS * np.abs(target)
     # A few rows beyond the target clear most terms without a pass over the data.

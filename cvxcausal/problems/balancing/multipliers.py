@@ -6,7 +6,7 @@ from scipy.optimize import nnls
 from cvxcausal.problems.balancing.design import make_design
 from cvxcausal.problems.balancing.oracle import make_kink
 from cvxcausal.problems.balancing.pose import Pose
-from cvxcausal.problems.blocks import sum_blocks
+from cvxcausal.problems.blocks import column_sums, sum_blocks
 from cvxcausal.problems.conditioning import principal_axes
 from cvxcausal.problems.inputs import Array
 
@@ -21,7 +21,7 @@ def curvature(pose: Pose, weights: Array) -> Array:
 
 def _slack(pose: Pose, weights: Array) -> Array:
     """How far each term is inside its tolerance, in SDs."""
-    sums = sum_blocks(lambda rows: weights[rows] @ pose.features[rows], pose.features)
+    sums = sum_blocks(lambda rows: column_sums(weights[rows], pose.features[rows]), pose.features)
     return (pose.tolerance - np.abs(sums / weights.sum() - pose.target)) / pose.moments.spread
 
 

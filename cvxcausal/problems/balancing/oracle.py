@@ -9,7 +9,7 @@ from cvxcausal.problems.balancing.design import make_design
 from cvxcausal.problems.balancing.own_terms import OwnTerms
 from cvxcausal.problems.balancing.pose import Pose
 from cvxcausal.problems.base import NO_DUALS, Answer, Oracle, Point
-from cvxcausal.problems.blocks import hessian_cost, sample_rows, sum_blocks
+from cvxcausal.problems.blocks import LARGE_CELLS, hessian_cost, sum_blocks, weighted_sample
 from cvxcausal.problems.inputs import Array, as_vector
 from cvxcausal.problems.proximal import Kink, Smooth, WeightedNorm
 from cvxcausal.problems.results import Solution
@@ -26,7 +26,7 @@ class BalancingOracle(Oracle):
             features, pose.target, pose.coordinates.basis, pose.moments.spread
         )
         self.kink = kink or make_kink(pose)
-        self.hessian_cost = hessian_cost(features)
+        self.hessian_cost, self.large = hessian_cost(features), features.size > LARGE_CELLS
 
     def is_hopeless(self, value: float) -> bool:
         # By weak duality -value cannot exceed the objective of any feasible weights.
@@ -76,7 +76,7 @@ class BalancingOracle(Oracle):
             return design.sums(rows, weights)
 
         if link.is_softmax:
-            gradient = sum_blocks(sums, design.matrix)
+            gradient = sum_blocks(sums, design.matrix, LARGE_CELLS)
             # The best nu has a closed form, which leaves the better behaved log-sum-exp.
             excess = np.log(gradient[0])
             gradient /= gradient[0]
@@ -85,7 +85,7 @@ class BalancingOracle(Oracle):
             x[0] -= excess
             value = 1 - self._pose.mass - x[0] if excess > -600 else np.inf
         else:
-            totals = sum_blocks(value_and_sums, design.matrix)
+            totals = sum_blocks(value_and_sums, design.matrix, LARGE_CELLS)
             gradient, value = totals[:-1], totals[-1] - x[0]
         gradient[0] -= 1
         return Point(x, value, gradient, scores)
@@ -93,13 +93,22 @@ class BalancingOracle(Oracle):
     def hessian(self, point: Point) -> Array:
         return self._design.gram(self._base * self._pose.link.curvature(point.scores))
 
-    def coarse(self) -> "BalancingOracle | None":
-        rows = sample_rows(*self._features.shape)
-        if rows is None:
+    def first_hessian(self, point: Point) -> Array | None:
+        if len(self._pose.coordinates.soft):
             return None
-        base = self._base[rows]
-        base *= self._pose.mass / base.sum()
-        return BalancingOracle(self._pose, self._features[rows], base, self.kink)
+        mean = np.concatenate([[1.0], point.gradient[1:]])
+        hessian = np.eye(len(mean)) + mean * mean[:, None]  # whitening made the covariance 1
+        hessian[0, 0] = 1.0
+        return hessian
+
+    def coarse(self) -> "BalancingOracle | None":
+        # The remote rows of a sample are already all there is of them, so sample only once.
+        if self._features is not self._pose.features:
+            return None
+        drawn = weighted_sample(self._features.shape, self._base, self._pose.moments.remoteness)
+        if drawn is None:
+            return None
+        return BalancingOracle(self._pose, self._features[drawn[0]], drawn[1], self.kink)
 
     def answer(self, point: Point, duals: Mapping[str, Any] = NO_DUALS) -> Answer:
         pose = self._pose

@@ -78,7 +78,11 @@ class Pose:
         rows = np.arange(len(keep)) if self.rows is None else self.rows
         features, base = self.features[keep], self.base[keep]
         if direction is None:
-            return replace(self, features=features, base=base, rows=rows[keep])
+            remoteness = self.moments.remoteness
+            moments = self.moments._replace(
+                remoteness=None if remoteness is None else remoteness[keep]
+            )
+            return replace(self, features=features, base=base, rows=rows[keep], moments=moments)
         on_face = column_moments(Table(features, None, None), base / base.sum(), "features")
         return replace(
             self,

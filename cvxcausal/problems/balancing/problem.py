@@ -321,17 +321,17 @@ class Balancing(Problem):
         """
         return self._feasibility().min_tolerance()
 
-    def check_feasible(self) -> None:
+    def check_feasible(self, explain: bool = True) -> None:
         terms = self.terms
         if terms is None or not terms.constrains:
-            return self._feasibility().check()
+            return self._feasibility().check(explain)
 
         def rules(weights: cp.Expression, imbalance: cp.Expression) -> list[cp.Constraint]:
             size, rows = len(self._base), np.flatnonzero(self._base)
             weights = scatter(weights, rows, size) if terms.on_weights else cp.Variable(size)
             return list(terms.express(weights=weights, imbalance=imbalance).constraints.values())
 
-        return self._feasibility().check(rules, by_row=terms.on_weights)
+        return self._feasibility().check(explain, rules, by_row=terms.on_weights)
 
 
 def _cleaned(weights: Array, base: Array, link: Link, accuracy: float) -> Array:

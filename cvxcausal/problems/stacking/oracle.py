@@ -8,7 +8,14 @@ import cvxpy as cp
 import numpy as np
 
 from cvxcausal.problems.base import NO_DUALS, Answer, Oracle, Point
-from cvxcausal.problems.blocks import gram, hessian_cost, sample_rows, sum_blocks
+from cvxcausal.problems.blocks import (
+    LARGE_CELLS,
+    column_sums,
+    gram,
+    hessian_cost,
+    sum_blocks,
+    weighted_sample,
+)
 from cvxcausal.problems.inputs import Array, as_vector
 from cvxcausal.problems.proximal import Kink, Simplex
 from cvxcausal.problems.results import Solution
@@ -61,7 +68,7 @@ class StackingOracle(Oracle):
 
     def __init__(self, rows: Rows, loss: Loss, kink: Kink) -> None:
         self._rows, self._loss, self.kink = rows, loss, kink
-        self.hessian_cost = hessian_cost(rows.matrix)
+        self.hessian_cost, self.large = hessian_cost(rows.matrix), rows.matrix.size > LARGE_CELLS
 
     def start(self, guess: Any = None) -> tuple[Array, float]:
         size = self._rows.matrix.shape[1]
@@ -84,9 +91,10 @@ class StackingOracle(Oracle):
             score -= anchor[rows]
             value, slope = self._loss.value_and_slope(score)
             slope *= shares[rows]
-            return np.append(slope @ matrix[rows] - slope @ anchor[rows], shares[rows] @ value)
+            gradient = column_sums(slope, matrix[rows]) - slope.dot(anchor[rows])
+            return np.concatenate([gradient, [shares[rows].dot(value)]])
 
-        totals = sum_blocks(sums, matrix)
+        totals = sum_blocks(sums, matrix, LARGE_CELLS)
         return Point(x, totals[-1] + offset, totals[:-1], scores)
 
     def hessian(self, point: Point) -> Array:
@@ -100,10 +108,10 @@ class StackingOracle(Oracle):
 
     def coarse(self) -> "StackingOracle | None":
         matrix, anchor, shares, offset = self._rows
-        rows = sample_rows(*matrix.shape)
-        if rows is None:
+        drawn = weighted_sample(matrix.shape, shares, None)
+        if drawn is None:
             return None
-        sample = Rows(matrix[rows], anchor[rows], shares[rows] / shares[rows].sum(), offset)
+        sample = Rows(matrix[drawn[0]], anchor[drawn[0]], drawn[1], offset)
         return StackingOracle(sample, self._loss, self.kink)
 
     def answer(self, point: Point, duals: Mapping[str, Any] = NO_DUALS) -> Answer:

@@ -212,7 +212,7 @@ class Stacking(Problem):
             notes=self._notes,
         )
 
-    def check_feasible(self) -> None:
+    def check_feasible(self, explain: bool = True) -> None:
         if self._on_simplex_alone:
             return
         size, terms = self.predictions.shape[1], self.terms
@@ -233,7 +233,7 @@ class Stacking(Problem):
             balance.labels,
             balance.labels,
             "candidate's imbalance",
-        ).check(rules if terms and terms.constrains else None, by_row=True)
+        ).check(explain, rules if terms and terms.constrains else None, by_row=True)
 
 
 def _require_probabilities(table: Table) -> None:
