@@ -130,8 +130,11 @@ class Oracle(ABC):
         return None
 
     @abstractmethod
-    def coarse(self) -> "Oracle | None":
-        """The same problem on a sample of the rows, or None if there are few."""
+    def coarse(self, near: Point | None = None) -> "Oracle | None":
+        """The same problem on a sample of the rows, or None if there are few.
+
+        The sample holds the rows that matter most at the point `near`, if that is given.
+        """
 
     @abstractmethod
     def answer(self, point: Point, duals: Mapping[str, Any] = NO_DUALS) -> Answer:

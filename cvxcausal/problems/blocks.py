@@ -72,21 +72,21 @@ def _even_sample(n_rows: int, size: int) -> NDArray[np.intp]:
 
 
 def weighted_sample(
-    shape: tuple[int, ...], weights: Array, remoteness: Array | None
+    shape: tuple[int, ...], weights: Array, *rankings: Array | None
 ) -> tuple[NDArray[np.intp], Array] | None:
-    """A sample of rows, with weights of the same total. The most remote rows are all in it.
+    """A sample of rows, with weights of the same total. The top of each ranking is all in it.
 
     Skewed columns and rare levels put much of the curvature on rows that an even sample misses.
     """
     if not worth_sampling(*shape):
         return None
     rows = _even_sample(shape[0], _sample_size(*shape))
-    remote = np.zeros(0, np.intp)
-    if remoteness is not None:
-        place = -1 - len(rows) ** 2 // (3 * shape[0])  # a third as many as the even sample
-        threshold = np.partition(remoteness[rows], place)[place]
-        remote = np.flatnonzero(remoteness > threshold)[: len(rows)]
-        rows = rows[remoteness[rows] <= threshold]
-    own, standing_in = weights[remote], weights[rows]
+    place = -1 - len(rows) ** 2 // (3 * shape[0])  # a third as many as the even sample
+    on_top = np.zeros(shape[0], bool)
+    for ranking in rankings:
+        if ranking is not None:
+            on_top |= ranking > np.partition(ranking[rows], place)[place]
+    top, rows = np.flatnonzero(on_top)[: 2 * len(rows)], rows[~on_top[rows]]
+    own, standing_in = weights[top], weights[rows]
     standing_in *= (weights.sum() - own.sum()) / (standing_in.sum() or 1.0)
-    return np.concatenate([remote, rows]), np.concatenate([own, standing_in])
+    return np.concatenate([top, rows]), np.concatenate([own, standing_in])

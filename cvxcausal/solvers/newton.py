@@ -72,13 +72,16 @@ def _first_state(oracle: Oracle, guess: Any, deadline: float) -> _State:
         point = oracle.evaluate(x)
         if point.value < np.inf:
             return _State(point, kink, coarse and coarse.hessian(coarse.evaluate(x)))
-    if coarse is not None:
-        rough = _minimise(coarse, _first_state(coarse, None, deadline), 3e-3, 15, deadline)
-        if rough.status == "converged":
-            point = oracle.evaluate(rough.state.point.x)
-            # A sample that missed the outliers can be a worse start than none.
-            if point.value < rough.state.point.value + 1:
-                return _State(point, rough.state.kink, coarse.hessian(rough.state.point))
+    for _ in range(3):
+        if coarse is None:
+            break
+        rough = _minimise(coarse, _first_state(coarse, None, deadline), 3e-3, 100, deadline)
+        if rough.status != "converged":
+            break
+        point = oracle.evaluate(rough.state.point.x)
+        if point.value < rough.state.point.value + 0.5:
+            return _State(point, rough.state.kink, coarse.hessian(rough.state.point))
+        coarse = oracle.coarse(point)  # the sample missed rows that matter there
     x, kink = oracle.start()
     point = oracle.evaluate(x)
     return _State(point, kink, oracle.first_hessian(point))

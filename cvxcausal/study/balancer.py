@@ -83,6 +83,24 @@ class Balancer(Method):
                 raise InputError(f"Your own terms do not fit resampled rows: {error}.") from error
         return self._assembled(replicate, solved)
 
+    def reweigh_together(
+        self, sample: Sample, fitted: Fitted, counts: Floats
+    ) -> list[Fitted | None]:
+        if not self._iterates or getattr(self.base, "refits", False):
+            return super().reweigh_together(sample, fitted, counts)
+        samplings, shares = counts * sample.sampling, {}
+        for cell, solved in fitted.solved.items():
+            with np.errstate(invalid="ignore"):  # an empty group gives NaN, and so a refit
+                targets = self.goals.targets(sample, cell[0], samplings)
+            bases = counts[:, sample.cell(*cell)] * solved.problem.base_weights
+            if targets is not None:
+                shares[cell] = solved.problem.follow(solved.solution, bases, targets, self.accuracy)
+            if shares.get(cell) is None:
+                return super().reweigh_together(sample, fitted, counts)
+        weights, populations = self._scaled(sample, samplings, shares)
+        done = np.isfinite(weights.sum(axis=1))
+        return [Fitted(weights[k], populations[k]) if ok else None for k, ok in enumerate(done)]
+
     def influence(
         self, sample: Sample, fitted: Fitted, cohort: int, arm: int, values: Floats
     ) -> Floats:
@@ -144,6 +162,10 @@ class Balancer(Method):
     def with_tolerance(self, tolerance: float) -> "Balancer":
         return replace(self, tolerance=np.full(len(self.tolerance), tolerance))
 
+    @property
+    def _iterates(self) -> bool:
+        return str(self.solver).casefold() in ("auto", "newton")
+
     def _cells(
         self, sample: Sample, refit: bool
     ) -> Iterator[tuple[tuple[int, int], Floats | None]]:
@@ -167,24 +189,30 @@ class Balancer(Method):
         problem = self.problem(sample, goal, base)
         # Only the first run's error is shown, so only its proof is worth shortening.
         options: dict[str, Any] = {"explain": explain}
-        iterates = str(self.solver).casefold() in ("auto", "newton")
-        if start is not None and iterates and not problem.refusal("oracle"):
+        if start is not None and self._iterates and not problem.refusal("oracle"):
             # A replicate needs no more digits than its certificate asks for.
             options |= {"start": start, "goal": self.accuracy / 10}
         solution = solve(problem, solver=self.solver, accuracy=self.accuracy, **options)
         return Solved(goal, base, problem, solution)
 
     def _assembled(self, sample: Sample, solved: dict[tuple[int, int], Solved]) -> Fitted:
-        weights, population = sample.sampling.copy(), np.zeros(len(sample.sampling))
+        shares = {cell: found.solution.weights for cell, found in solved.items()}
+        return Fitted(*self._scaled(sample, sample.sampling, shares), solved)
+
+    def _scaled(
+        self, sample: Sample, sampling: Floats, shares: dict[tuple[int, int], Floats]
+    ) -> tuple[Floats, Floats]:
+        """Give the weights and the population. Rows are on the last axis, after any replicates."""
+        weights, population = sampling.copy(), np.zeros(sampling.shape)
         for cohort in sample.cohorts:
             rows = sample.target(cohort)
-            population[rows] = sample.sampling[rows]
+            population[..., rows] = sampling[..., rows]
         if self.total is not None:
-            population *= self.total / population.sum()
-        for (cohort, arm), cell in solved.items():
-            total = population[sample.target(cohort)].sum()
-            weights[sample.cell(cohort, arm)] = total * cell.solution.weights
-        return Fitted(weights, population, solved)
+            population *= self.total / population.sum(axis=-1, keepdims=True)
+        for (cohort, arm), share in shares.items():
+            total = population[..., sample.target(cohort)].sum(axis=-1, keepdims=True)
+            weights[..., sample.cell(cohort, arm)] = total * share
+        return weights, population
 
     def _explained(
         self, error: InfeasibleError, sample: Sample, cell: tuple[int, int]

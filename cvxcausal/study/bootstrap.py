@@ -2,7 +2,6 @@
 
 from collections import Counter
 from dataclasses import dataclass
-from itertools import pairwise
 
 import numpy as np
 from joblib import Parallel, delayed
@@ -12,19 +11,21 @@ from tqdm import tqdm
 from cvxcausal.errors import InfeasibleError, InputError, SolveError
 from cvxcausal.study.estimator import Estimator
 from cvxcausal.study.method import Fitted, Method, Starts
-from cvxcausal.study.moments import Floats
+from cvxcausal.study.moments import Floats, Positions
 from cvxcausal.study.sample import Sample
 from cvxcausal.study.units import Units
 
 # The replicates that fail are not a random subset, so many of them would bias the error.
 MOST_FAILURES = 0.2
 _BATCHES = 50
+_BATCH_CELLS = 2**21
 
 
 @dataclass(frozen=True, eq=False)
 class _Analysis:
     sample: Sample
     method: Method
+    fitted: Fitted
     starts: Starts
     estimator: Estimator
     units: Units
@@ -32,16 +33,23 @@ class _Analysis:
     seed: int
 
     def run(self, numbers: range) -> list[Floats | tuple[str, str]]:
-        return [self.replicate(number) for number in numbers]
-
-    def replicate(self, number: int) -> Floats | tuple[str, str]:
-        """Give one replicate's contrasts, or the kind of its failure and the details."""
         # A stream for each replicate makes the result the same for any number of workers.
-        sample = self.units.resample(self.sample, np.random.default_rng([self.seed, number]))
-        if any(start == stop for start, stop in pairwise(sample.edges)):
+        draws = (self.units.draw(np.random.default_rng([self.seed, number])) for number in numbers)
+        if self.estimator.model is not None or len(numbers) * len(self.sample.rows) > _BATCH_CELLS:
+            return [self.replicate(times) for times in draws]
+        counts = np.array(list(draws))
+        fits = self.method.reweigh_together(self.sample, self.fitted, counts * self.units.inflation)
+        return list(map(self.replicate, counts, fits))
+
+    def replicate(self, times: Positions, fitted: Fitted | None = None) -> Floats | tuple[str, str]:
+        """Give one replicate's contrasts, or the kind of its failure and the details."""
+        if not np.add.reduceat(times, self.sample.edges[:-1]).all():
             return "with an empty group", "A group drew no rows."
+        sample = self.sample
         try:
-            fitted = self.method.reweigh(sample, self.starts)
+            if fitted is None:
+                sample = self.units.resample(sample, times)
+                fitted = self.method.reweigh(sample, self.starts)
             means = self.estimator.means(sample, fitted)
         except InfeasibleError as error:
             return "infeasible", error.reason
@@ -70,7 +78,9 @@ def bootstrap(
 ) -> tuple[Floats, dict[str, int]]:
     """Give a row of contrasts for each replicate that succeeds, and count the failures by kind."""
     starts = {cell: solved.solution.multipliers for cell, solved in fitted.solved.items()}
-    analysis = _Analysis(sample, method, starts, estimator, units, ~np.isnan(estimates), seed)
+    analysis = _Analysis(
+        sample, method, fitted, starts, estimator, units, ~np.isnan(estimates), seed
+    )
     size = -(-replicates // _BATCHES)
     batches = [range(replicates)[start : start + size] for start in range(0, replicates, size)]
     results = []

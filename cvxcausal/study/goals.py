@@ -32,6 +32,10 @@ class Goals(ABC):
     def target_influence(self, sample: Sample, cohort: int, goal: Goal, slopes: Floats) -> Floats:
         """Give the influence of the cohort's target rows on ``goal.target @ slopes``."""
 
+    def targets(self, sample: Sample, cohort: int, samplings: Floats) -> Floats | None:
+        """Give the target under each row of sampling weights, if the features stay as they are."""
+        return None
+
     def names(self, sample: Sample) -> tuple[str, ...]:
         return sample.terms.names
 
@@ -54,6 +58,12 @@ class ArmGoals(Goals):
         sampling = sample.sampling[sample.target(cohort)]
         return sampling / sampling.sum() * gaps
 
+    def targets(self, sample: Sample, cohort: int, samplings: Floats) -> Floats:
+        mean = sample.target_moments(cohort).mean
+        gaps = np.concatenate([sample.block(cohort, arm) - mean for arm in sample.target_arms])
+        samplings = samplings[:, sample.target(cohort)]
+        return mean + samplings @ gaps / samplings.sum(axis=1, keepdims=True)
+
     def slack_share(self, sample: Sample) -> float:
         # Two arms that are each within half of the tolerance are within it of each other.
         return 0.5 if sample.design.focal is None else 1.0
@@ -72,6 +82,9 @@ class PopulationGoals(Goals):
 
     def target_influence(self, sample: Sample, cohort: int, goal: Goal, slopes: Floats) -> Floats:
         return np.zeros(len(goal.features))
+
+    def targets(self, sample: Sample, cohort: int, samplings: Floats) -> Floats:
+        return np.tile(self.means, (len(samplings), 1))
 
 
 @dataclass(frozen=True, eq=False)

@@ -48,6 +48,15 @@ class Method(ABC):
     def reweigh(self, replicate: Sample, starts: Starts) -> Fitted:
         """Compute them again for a bootstrap replicate, from the first run's multipliers."""
 
+    def reweigh_together(
+        self, sample: Sample, fitted: Fitted, counts: Floats
+    ) -> list[Fitted | None]:
+        """Reweigh replicates, given as a row of `counts` each, where doing so at once is faster.
+
+        The weights are on the rows of `sample`. A replicate left as None needs `reweigh`.
+        """
+        return [None] * len(counts)
+
     @abstractmethod
     def influence(
         self, sample: Sample, fitted: Fitted, cohort: int, arm: int, values: Floats

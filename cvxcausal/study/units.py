@@ -1,6 +1,7 @@
 """What was sampled independently: rows or clusters, perhaps within strata."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -73,8 +74,8 @@ class Units:
         """Say whether `rows` are all one unit."""
         return rows.stop - rows.start == 1 if self.of_row is None else not np.ptp(self.of_row[rows])
 
-    def resample(self, sample: Sample, generator: np.random.Generator) -> Sample:
-        """Draw G - 1 of each stratum's G units (Rao and Wu), which makes the variance unbiased."""
+    def draw(self, generator: np.random.Generator) -> Positions:
+        """Count each row's draws. Rao and Wu's G - 1 of a stratum's G units give unbiased variance."""
         stops = self.counts.cumsum()
         if len(stops) == 1:
             drawn = generator.integers(stops[0], size=stops[0] - 1)
@@ -82,10 +83,19 @@ class Units:
             draws = self.counts - 1
             drawn = generator.integers((stops - self.counts).repeat(draws), stops.repeat(draws))
         times = np.bincount(drawn, minlength=stops[-1])
-        times = times if self.of_row is None else times[self.of_row]
+        return times if self.of_row is None else times[self.of_row]
+
+    @cached_property
+    def inflation(self) -> Floats:
+        """What makes up for the unit that each stratum does not draw, by row or for all rows."""
+        if len(self.counts) == 1 or self.of_row is None:
+            return np.ones(1)
+        return (self.counts / (self.counts - 1)).repeat(self.counts)[self.of_row]
+
+    def resample(self, sample: Sample, times: Positions) -> Sample:
+        """Repeat each row as often as it was drawn."""
         positions = np.arange(len(times)).repeat(times)
         replicate = sample.take(positions)
-        if len(stops) == 1 or self.of_row is None:
+        if len(self.inflation) == 1:
             return replicate
-        factors = (self.counts / (self.counts - 1)).repeat(self.counts)[self.of_row[positions]]
-        return replace(replicate, sampling=replicate.sampling * factors)
+        return replace(replicate, sampling=replicate.sampling * self.inflation[positions])

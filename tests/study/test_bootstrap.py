@@ -105,3 +105,19 @@ def test_percentile_intervals():
     )
     with pytest.raises(cc.InputError, match="needs variance='bootstrap'"):
         FIT.effect("y").conf_int(method="percentile")
+
+
+@pytest.mark.parametrize(
+    ("options", "design"),
+    [
+        ({"estimand": "ATE", "base_weights": "q", "by": "site"}, {}),
+        ({"divergence": "quadratic", "bounds": (0.1, 6)}, {"cluster": "clinic", "strata": "site"}),
+        ({"divergence": "likelihood"}, {"cluster": "clinic"}),
+    ],
+)
+def test_replicates_solved_together_equal_those_solved_one_by_one(options, design):
+    def by(solver):
+        fit = cc.balance(DATA, "treat", ["x"], sampling_weights="s", solver=solver, **options)
+        return draws(fit, **design)
+
+    assert_allclose(by("auto"), by("clarabel"), atol=1e-6)

@@ -18,13 +18,14 @@ def single_term_face(pose: Pose) -> Pose | None:
     target, (mean, spread, constant, _) = pose.target, pose.moments
     side = np.sign(target - mean)
     slack = 1e-12 * spread + 4 * EPS * np.abs(target)
-    # A few rows beyond the target clear most terms without a pass over the data.
-    beyond = (pose.features[:: max(len(pose.base) // 64, 1)] - target) * side > slack
-    suspects = ~(beyond.any(axis=0) | constant) & (pose.tolerance == 0)
-    if not suspects.any():
-        return None
+    suspects = np.flatnonzero(~constant & (pose.tolerance == 0))
+    # One row beyond the target clears a term, and a glimpse of the data usually has one.
+    for count in (64, 8192):
+        glimpse = pose.features[:: max(len(pose.base) // count, 1), suspects] - target[suspects]
+        suspects = suspects[~(glimpse * side[suspects] > slack[suspects]).any(axis=0)]
+        if not len(suspects):
+            return None
     keep, direction = np.ones(len(pose.base), bool), np.zeros(len(target))
-    suspects = np.flatnonzero(suspects)
     values = pose.features[:, suspects]
     edge = np.where(side[suspects] > 0, values.max(axis=0), values.min(axis=0))
     for term in suspects[np.abs(edge - target[suspects]) <= slack[suspects]]:

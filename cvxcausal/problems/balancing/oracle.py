@@ -80,10 +80,11 @@ class BalancingOracle(Oracle):
             # The best nu has a closed form, which leaves the better behaved log-sum-exp.
             excess = np.log(gradient[0])
             gradient /= gradient[0]
-            scores -= excess
+            if abs(excess) < np.inf:
+                scores -= excess
             x = x.copy()
             x[0] -= excess
-            value = 1 - self._pose.mass - x[0] if excess > -600 else np.inf
+            value = 1 - self._pose.mass - x[0] if -600 < excess < np.inf else np.inf
         else:
             totals = sum_blocks(value_and_sums, design.matrix, LARGE_CELLS)
             gradient, value = totals[:-1], totals[-1] - x[0]
@@ -101,11 +102,11 @@ class BalancingOracle(Oracle):
         hessian[0, 0] = 1.0
         return hessian
 
-    def coarse(self) -> "BalancingOracle | None":
-        # The remote rows of a sample are already all there is of them, so sample only once.
-        if self._features is not self._pose.features:
+    def coarse(self, near: Point | None = None) -> "BalancingOracle | None":
+        if self._features is not self._pose.features:  # the remoteness is that of the full rows
             return None
-        drawn = weighted_sample(self._features.shape, self._base, self._pose.moments.remoteness)
+        rankings = self._pose.moments.remoteness, near and near.scores
+        drawn = weighted_sample(self._features.shape, self._base, *rankings)
         if drawn is None:
             return None
         return BalancingOracle(self._pose, self._features[drawn[0]], drawn[1], self.kink)

@@ -105,7 +105,7 @@ class Pose:
         """A vector on all the user's rows, zero on those out of play."""
         if self.rows is None:
             return values
-        full = np.zeros(len(self.table.values))
+        full = np.zeros((len(self.table.values), *values.shape[1:]))
         full[self.rows] = values
         return full
 

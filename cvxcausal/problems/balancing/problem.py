@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from cvxcausal.errors import InputError
-from cvxcausal.problems.balancing import faces, multipliers, programs
+from cvxcausal.problems.balancing import faces, multipliers, programs, resamples
 from cvxcausal.problems.balancing.certificate import audit, scores_of
 from cvxcausal.problems.balancing.divergence import Divergence, Link
 from cvxcausal.problems.balancing.oracle import BalancingOracle
@@ -211,6 +211,21 @@ class Balancing(Problem):
         pose = self._pose
         weights = as_vector(weights, "weights", len(self._base), pose.table.rows)
         return pose.scatter(multipliers.curvature(pose, pose.gather(weights)))
+
+    def follow(
+        self, solution: Solution, bases: Array, targets: Array, accuracy: float = 1e-6
+    ) -> Array | None:
+        """Solve many resamples of a small, exactly balanced problem at once, from its solution.
+
+        Each row of `bases` and `targets` is a resample. Its row of the result holds certified
+        weights, or NaN if it needs `solve`. None means that all of them do.
+        """
+        cells = self.features.size * self.features.shape[1]
+        if self.terms is not None or self.tolerance.any() or cells > resamples.MOST_CELLS:
+            return None
+        with np.errstate(all="ignore"):
+            theta = np.asarray(solution.multipliers)
+            return resamples.follow(self._pose, theta, bases, targets, accuracy)
 
     def certify(self, weights: Any, multipliers: Any = None, accuracy: float = 1e-6) -> Certificate:
         table = self._pose.table

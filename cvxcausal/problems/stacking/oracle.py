@@ -106,9 +106,9 @@ class StackingOracle(Oracle):
 
         return sum_blocks(block, matrix)
 
-    def coarse(self) -> "StackingOracle | None":
+    def coarse(self, near: Point | None = None) -> "StackingOracle | None":
         matrix, anchor, shares, offset = self._rows
-        drawn = weighted_sample(matrix.shape, shares, None)
+        drawn = weighted_sample(matrix.shape, shares, near and self._loss.curvature(near.scores))
         if drawn is None:
             return None
         sample = Rows(matrix[drawn[0]], anchor[drawn[0]], drawn[1], offset)
