@@ -1,4 +1,4 @@
-"""Run the benchmarks and print Markdown tables: ``python -m benchmarks [--quick] [section ...]``."""
+"""Print the benchmarks as Markdown tables: ``python -m benchmarks [--quick] [section ...]``."""
 
 import argparse
 import os
@@ -7,7 +7,7 @@ from importlib.metadata import version
 
 from threadpoolctl import threadpool_info
 
-from benchmarks import features, robustness, speed
+from benchmarks import coverage, features, robustness, simulation, speed, stack
 
 SECTIONS = {
     "peers": speed.peers_side_by_side,
@@ -17,6 +17,9 @@ SECTIONS = {
     "studies": features.studies,
     "features": features.breadth,
     "hard": robustness.hard_cases,
+    "stack": stack.report,
+    "simulation": simulation.report,
+    "coverage": coverage.report,
 }
 PACKAGES = ["numpy", "scipy", "cvxpy", "clarabel", "empirical_calibration", "ebal"]
 

@@ -1,12 +1,10 @@
-"""How often do 95% intervals cover the truth? Run ``python -m benchmarks.coverage [--quick]``.
+"""How often do 95% intervals cover the truth?
 
 Covariates are normal, treatment is logistic in them, and the outcome is linear with an effect that
 varies. A wide tolerance leaves imbalance, and so bias, on purpose. That scenario is scored against
 the estimator's own large-sample value too, which is what tests its standard error.
 """
 
-import argparse
-import sys
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -17,12 +15,13 @@ from sklearn.linear_model import LinearRegression
 from tqdm import tqdm
 
 import cvxcausal as cc
+from benchmarks.timing import print_frame
 
 COVARIATES = ["x1", "x2", "x3", "x4"]
 SELECTION = np.array([0.5, -0.3, 0.2, 0.0])
 INTERCEPT = -0.4
 POPULATION = {"x1": 0.3, "x2": -0.2, "x3": 0.1, "x4": 0.0}
-LIMIT_ROWS = 2_000_000
+ROWS, LIMIT_ROWS = 2000, 2_000_000
 
 
 def draw(n: int, seed: int) -> pd.DataFrame:
@@ -119,27 +118,18 @@ def coverage(scenario: Scenario, n: int, draws: int) -> Result:
     return Result(np.mean(covered), estimates.mean() - truth, estimates.std(ddof=1), mean_error)
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="100 draws, with wider limits")
-    parser.add_argument("--rows", type=int, default=2000, help="rows in each draw")
-    arguments = parser.parse_args()
-    draws, low, high = (100, 0.87, 1.0) if arguments.quick else (1000, 0.93, 0.97)
+def report(quick: bool) -> None:
+    draws, low, high = (100, 0.87, 1.0) if quick else (1000, 0.93, 0.97)
     results = {
-        name: coverage(scenario, arguments.rows, draws)
+        name: coverage(scenario, ROWS, draws)
         for name, scenario in tqdm(SCENARIOS.items(), leave=False, disable=None)
     }
-    print(f"{draws:,} draws of {arguments.rows:,} rows")
-    print(pd.DataFrame(results.values(), list(results)).round(3).to_string())
+    table = pd.DataFrame(results.values(), list(results))
+    print_frame(f"95% intervals over {draws:,} draws of {ROWS:,} rows", table)
     missed = [
         name
         for name, result in results.items()
         if SCENARIOS[name].judged and not low <= result.coverage <= high
     ]
     if missed:
-        print(f"Outside {low:.0%} to {high:.0%}: {'; '.join(missed)}")
-    return int(bool(missed))
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+        raise SystemExit(f"Outside {low:.0%} to {high:.0%}: {'; '.join(missed)}")

@@ -1,11 +1,10 @@
 """Bias, RMSE and coverage of five estimators, on designs whose true effect is known.
 
-Run ``python -m benchmarks.simulation [--quick] [--jobs N]``. Draw k of each design has seed k, so
-the figures do not depend on the number of workers. A draw whose target no weights can reach is left
-out for the balancing estimators alone, and the ``draws`` column shows it.
+Draw k of each design has seed k, so the figures do not depend on the number of workers. A draw
+whose target no weights can reach is left out for the balancing estimators alone, and the ``draws``
+column shows it.
 """
 
-import argparse
 import warnings
 from contextlib import suppress
 
@@ -17,6 +16,7 @@ from threadpoolctl import threadpool_limits
 from tqdm import tqdm
 
 import cvxcausal as cc
+from benchmarks.timing import print_frame
 
 LATENT = ["z1", "z2", "z3", "z4"]
 OUTCOMES = ["linear", "nonlinear", "quadratic"]
@@ -155,20 +155,10 @@ def over_seeds(task, n_draws, n_jobs):
     return list(tqdm(results, total=n_draws, leave=False, disable=None))
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--quick", action="store_true", help="100 and 5 draws")
-    parser.add_argument("--jobs", type=int, help="joblib workers")
-    arguments = parser.parse_args()
-    n_reproduced, n_studied = (100, 5) if arguments.quick else (2000, 200)
+def report(quick):
+    reproduced, studied = (100, 2) if quick else (2000, 200)
     with threadpool_limits(1):
-        print(f"Reported figures, {n_reproduced:,} draws")
-        print(reproduce(n_reproduced, arguments.jobs).round(3).to_string())
-        print(f"\nEstimators, {n_studied:,} draws")
-        print(tabulate(study_rows, n_studied, arguments.jobs).round(3).to_string())
-        print(f"\nIntervals as the sample grows, {5 * n_studied:,} draws")
-        print(tabulate(interval_rows, 5 * n_studied, arguments.jobs).round(3).to_string())
-
-
-if __name__ == "__main__":
-    main()
+        print_frame(f"Reported figures, {reproduced:,} draws", reproduce(reproduced, -1))
+        print_frame(f"Estimators, {studied:,} draws", tabulate(study_rows, studied, -1))
+        intervals = tabulate(interval_rows, 5 * studied, -1)
+        print_frame(f"Intervals as the sample grows, {5 * studied:,} draws", intervals)

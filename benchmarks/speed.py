@@ -42,7 +42,7 @@ def peers_side_by_side(quick):
         ["Rows x terms", "cvxcausal", *peers.BALANCING],
         (
             _against(cc.EntropyBalancing, inputs.balancing(*size), peers.BALANCING, budget)
-            for size in (sizes[:1] + [(5000, 10)] if quick else sizes)
+            for size in ([(600, 8), (5000, 10)] if quick else sizes)
         ),
     )
     print_table(

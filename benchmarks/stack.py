@@ -1,10 +1,9 @@
 """The propensity stack beside scikit-learn's StackingClassifier: nested log loss and time.
 
-Run ``python -m benchmarks.stack [--quick]``. Both get the default candidates, the same folds, outer
-and inner, and one thread. Ours reads the data frame; scikit-learn is handed it already encoded.
+Both get the default candidates, the same folds, outer and inner, and one thread. Ours reads the
+data frame; scikit-learn is handed it already encoded.
 """
 
-import argparse
 import time
 from timeit import timeit
 
@@ -14,6 +13,7 @@ from sklearn.ensemble import StackingClassifier
 from sklearn.model_selection import PredefinedSplit
 from threadpoolctl import threadpool_limits
 
+from benchmarks.timing import print_frame
 from cvxcausal.propensity import StackedPropensity, default_candidates, make_folds
 from tests.reference import load
 
@@ -76,14 +76,8 @@ def compare(frame, treatment, n_folds, repeats):
     return pd.DataFrame(rows).T
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--quick", action="store_true", help="3 folds, timed once")
-    n_folds, repeats = (3, 1) if parser.parse_args().quick else (10, 15)
+def report(quick):
+    n_folds, repeats = (3, 1) if quick else (10, 15)
     with threadpool_limits(1):
         tables = {name: compare(*data, n_folds, repeats) for name, *data in studies()}
-    print(pd.concat(tables).to_string(float_format="{:.4f}".format))
-
-
-if __name__ == "__main__":
-    main()
+    print_frame(f"The stack, on {n_folds} folds", pd.concat(tables), digits=4)

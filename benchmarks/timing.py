@@ -52,3 +52,9 @@ def print_table(title, header, rows):
     print(f"\n### {title}\n\n| {' | '.join(header)} |\n|{' --- |' * len(header)}", flush=True)
     for row in rows:
         print(f"| {' | '.join(map(str, row))} |", flush=True)
+
+
+def print_frame(title, frame, digits=3):
+    flat = frame.round(digits).reset_index(names=[f"{n}" for n in range(frame.index.nlevels)])
+    header = [""] * frame.index.nlevels + list(frame.columns)
+    print_table(title, header, flat.itertuples(index=False))

@@ -111,10 +111,8 @@ def compare(
                 options |= entrant.options
                 row, solution = _timed(posed, entrant.solver, form, accuracy, options, repeats)
                 place = {"problem": name, "n_rows": posed.n_rows, "solver": entrant.label}
-                row = (
-                    place | {"form": form, "conditioning": options.get("conditioning", True)} | row
-                )
-                results.append((row, solution))
+                place |= {"form": form, "conditioning": options.get("conditioning", True)}
+                results.append((place | row, solution))
                 bar.update()
             rows += _with_distances(results)
     table = pd.DataFrame(rows, columns=COLUMNS)
@@ -172,7 +170,7 @@ def _timed(
     options: dict[str, Any],
     repeats: int,
 ) -> tuple[dict[str, Any], Solution | None]:
-    results = []
+    results: list[tuple[dict[str, Any], Solution | None]] = []
     for _ in range(repeats):
         began, solution, stats = perf_counter(), None, None
         try:

@@ -133,7 +133,7 @@ def require_settings(problem: Any, form: Any, accuracy: Any) -> None:
     _require_problem(problem)
     if form not in FORMS:
         raise InputError(f"form is {form!r}. Pass 'primal' or 'dual'.")
-    if not (isinstance(accuracy, Real) and 0 < accuracy < 1):
+    if not (isinstance(accuracy, Real) and 0 < float(accuracy) < 1):
         raise InputError(f"accuracy is {accuracy!r}. Pass a small positive number, such as 1e-6.")
 
 

@@ -4,9 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from cvxcausal.problems.inputs import Array
+from cvxcausal.problems.inputs import Array, Index
 from cvxcausal.problems.threads import MOST_THREADS, in_each_thread
 
 #: Up to this size Python's overhead matters more than the passes. Temporaries of this size are
@@ -17,7 +16,7 @@ LARGE_CELLS = 2**18
 
 
 def sum_blocks(work: Callable[[slice], Any], matrix: Array, cells: int = SMALL_CELLS) -> Any:
-    """Add up ``work(rows)`` over blocks of `matrix`. Work that copies none can take more `cells`."""
+    """Sum ``work(rows)`` over blocks of `matrix`. Work that copies none can take more `cells`."""
     if matrix.size <= cells:
         return work(slice(None))
     count = 2 * -(-len(matrix) // (2 * max(cells // matrix.shape[1], 1024)))
@@ -63,7 +62,7 @@ def worth_sampling(n_rows: int, n_columns: int) -> bool:
     return n_rows >= 5 * _sample_size(n_rows, n_columns)
 
 
-def _even_sample(n_rows: int, size: int) -> NDArray[np.intp]:
+def _even_sample(n_rows: int, size: int) -> Index:
     # Golden-ratio jitter within even strides cannot resonate with a sort order or a period.
     steps = np.arange(size, dtype=float)
     jitter = steps * steps * 0.6180339887498949
@@ -73,7 +72,7 @@ def _even_sample(n_rows: int, size: int) -> NDArray[np.intp]:
 
 def weighted_sample(
     shape: tuple[int, ...], weights: Array, *rankings: Array | None
-) -> tuple[NDArray[np.intp], Array] | None:
+) -> tuple[Index, Array] | None:
     """A sample of rows, with weights of the same total. The top of each ranking is all in it.
 
     Skewed columns and rare levels put much of the curvature on rows that an even sample misses.

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from cvxcausal.errors import InfeasibleError
-from cvxcausal.problems.inputs import Array, label_of, labelled
+from cvxcausal.problems.inputs import Array, Index, label_of, labelled
 from cvxcausal.problems.reach import PROOF_MARGIN, Reach, Rules
 
 _MOST_NAMED = 8
@@ -32,7 +32,7 @@ class Feasibility:
     unit: str = "row"
 
     @cached_property
-    def _held(self) -> Array:
+    def _held(self) -> Index:
         return np.flatnonzero(np.isfinite(self.tolerance))
 
     @cached_property
@@ -150,14 +150,14 @@ class Feasibility:
         return InfeasibleError(f"{reason} {remedy}", proof, tolerance, terms, cause, reason)
 
 
-def _by_size(direction: Array) -> Array:
+def _by_size(direction: Array) -> Index:
     return np.argsort(-np.abs(direction), kind="stable")[: np.count_nonzero(direction)]
 
 
 def _pruned(reach: Reach, direction: Array) -> Array:
     """Find a proof on fewer terms: the shortest run of the largest, less any that it can spare."""
 
-    def proof_on(terms: Array) -> Array | None:
+    def proof_on(terms: Index) -> Array | None:
         distance = reach.on(terms).distance()
         if not distance.proved:
             return None

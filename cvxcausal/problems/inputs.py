@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from cvxcausal.errors import InputError
 
 Array = NDArray[np.float64]
+Index = NDArray[np.intp]
 
 _NUMERIC = {"boolean", "decimal", "empty", "floating", "integer", "mixed-integer-float"}
 
@@ -43,7 +44,7 @@ def label_of(labels: pd.Index | None, position: Any) -> Any:
 
 def _floats(values: Any, name: str) -> Array:
     if isinstance(values, np.ma.MaskedArray):
-        values = values.astype(float).filled(np.nan)
+        values = np.ma.filled(values.astype(float), np.nan)
     try:
         array = np.asarray(values)
     except ValueError as error:

@@ -45,7 +45,7 @@ class WeightedNorm(Kink):
 
     def step(self, x: Array, gradient: Array, hessian: Array) -> Step:
         end = _active_set(x, gradient, hessian, x, self.radius, self.radius, keep_sum=False)
-        return Step(end, self.radius @ np.abs(end), -gradient - hessian @ (end - x), {})
+        return Step(end, float(self.radius @ np.abs(end)), -gradient - hessian @ (end - x), {})
 
 
 class Simplex(Kink):
@@ -53,7 +53,7 @@ class Simplex(Kink):
 
     def step(self, x: Array, gradient: Array, hessian: Array) -> Step:
         # Coordinates enter in bulk but leave singly, so a large support is best rebuilt.
-        start = x if np.count_nonzero(x) <= 32 else np.eye(1, len(x), gradient.argmin())[0]
+        start = x if np.count_nonzero(x) <= 32 else np.eye(1, len(x), int(gradient.argmin()))[0]
         free, barred = np.zeros(len(x)), np.full(len(x), np.inf)
         end = _active_set(x, gradient, hessian, start, free, barred, keep_sum=True)
         return Step(end / end.sum(), 0.0, -gradient - hessian @ (end - x), {})

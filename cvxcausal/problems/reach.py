@@ -1,4 +1,4 @@
-"""How near weighted means can come to a target: a linear program that scales to millions of rows."""
+"""How near weighted means can come to a target: a linear program for millions of rows."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -9,7 +9,7 @@ import numpy as np
 from scipy import sparse
 
 from cvxcausal.problems.checked import solve_checked
-from cvxcausal.problems.inputs import Array
+from cvxcausal.problems.inputs import Array, Index
 
 #: A proof must hold by this many SDs, so that rounding cannot undo it.
 PROOF_MARGIN = 1e-10
@@ -43,7 +43,7 @@ class Reach:
     low: float = 0.0
     high: float = np.inf
 
-    def on(self, terms: Array | list[int]) -> "Reach":
+    def on(self, terms: Index) -> "Reach":
         """The same question about fewer terms."""
         return replace(self, points=self.points.take(terms, axis=1), radius=self.radius[terms])
 
@@ -56,7 +56,7 @@ class Reach:
         if np.isinf(self.low):
             return scores.max() + self.high * (self.base @ scores - scores.max())
         excess = scores - pivot
-        return pivot + self.base @ (excess * np.where(excess < 0, self.high, self.low))
+        return pivot + float(self.base @ (excess * np.where(excess < 0, self.high, self.low)))
 
     def distance(
         self, precision: float = np.inf, rules: Rules | None = None, by_row: bool = False
@@ -69,7 +69,8 @@ class Reach:
         `rules` further constrain the imbalance and, if `by_row`, the weights.
         """
         n_rows, n_terms = self.points.shape
-        groups = np.arange(n_rows) if by_row or n_rows <= 1000 else np.zeros(n_rows, np.intp)
+        alone = by_row or n_rows <= 1000
+        groups: Index = np.arange(n_rows) if alone else np.zeros(n_rows, np.intp)
         best = Distance(-np.inf, np.inf, np.zeros(n_terms))
         for _ in range(100):
             pooled = self._pooled(groups, rules)
@@ -88,7 +89,7 @@ class Reach:
         return best
 
     def _pooled(
-        self, groups: Array, rules: Rules | None
+        self, groups: Index, rules: Rules | None
     ) -> tuple[float, Array, float, float] | Distance:
         n_rows, n_terms = self.points.shape
         mass = np.bincount(groups, self.base)
@@ -117,9 +118,9 @@ class Reach:
         direction = np.where(np.abs(link.dual_value) > 1e-11, link.dual_value, 0.0)
         upper = np.abs(means.T @ weights.value - allowed.value).max()
         most = direction @ allowed.value + 1e-6 if rules else self.radius @ np.abs(direction)
-        return upper, direction, -float(total.dual_value), most
+        return upper, direction, -float(total.dual_value), float(most)
 
-    def _split(self, groups: Array, gain: Array) -> Array:
+    def _split(self, groups: Index, gain: Array) -> Index:
         """Part the rows that want more weight from the rest; the keenest each go alone."""
         groups = 2 * groups + (gain < 0)
         if self.high * self.base.max() > 1e-3:

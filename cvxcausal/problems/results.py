@@ -35,11 +35,9 @@ def frozen_duals(duals: Mapping[str, Any]) -> FrozenMapping[Any]:
     """Named multipliers as floats and read-only arrays."""
 
     def frozen(value: Any) -> Any:
-        if isinstance(value, np.ndarray | np.floating):
-            return (
-                read_only(value) if isinstance(value, np.ndarray) and value.ndim else float(value)
-            )
-        return value
+        if isinstance(value, np.ndarray) and value.ndim:
+            return read_only(value)
+        return float(value) if isinstance(value, np.ndarray | np.floating) else value
 
     return FrozenMapping({name: frozen(value) for name, value in duals.items()})
 

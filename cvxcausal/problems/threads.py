@@ -34,9 +34,8 @@ def _pool(process: int) -> ThreadPoolExecutor:
 @contextmanager
 def borrowed_threads() -> Iterator[None]:
     """Hold BLAS to one thread, and lend those that it was allowed to `in_each_thread`."""
-    if not _lock.acquire(
-        blocking=False
-    ):  # an outer call has them, or another of the user's threads
+    # An outer call may have them already, or another of the user's threads.
+    if not _lock.acquire(blocking=False):
         yield
         return
     libraries = _blas().lib_controllers

@@ -5,16 +5,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from sklearn.base import clone, is_classifier
+from sklearn.base import is_classifier
 from sklearn.compose import ColumnTransformer
 from sklearn.frozen import FrozenEstimator
 from sklearn.impute import KNNImputer, SimpleImputer
 from sklearn.pipeline import Pipeline
 from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, OrdinalEncoder, TargetEncoder
 from sklearn.utils import get_tags
-from sklearn.utils.validation import has_fit_parameter
 
 from cvxcausal.errors import InputError
+from cvxcausal.propensity.learners import seeded_copy, weight_keywords
 
 _COLUMN_READERS = (
     ColumnTransformer,
@@ -79,7 +79,7 @@ def _read(name: str, estimator: Any, seed: int) -> Candidate:
             f"predict_proba, but it is {estimator!r}. Wrap a classifier that gives no "
             "probabilities in CalibratedClassifierCV."
         )
-    estimator = clone(estimator)
+    estimator = seeded_copy(estimator, seed)
     parameters = estimator.get_params()
     parts = [estimator, *(value for value in parameters.values() if hasattr(value, "fit"))]
     if any(isinstance(part, FrozenEstimator) and is_classifier(part) for part in parts):
@@ -87,19 +87,12 @@ def _read(name: str, estimator: Any, seed: int) -> Candidate:
             f"Candidate {name!r} holds a frozen classifier, which may have seen the rows that it "
             "would score. Unfreeze it, or give held-out predictions to LogLossStacking."
         )
-    # Unseeded learners would make the result depend on the run, and on the number of workers.
-    unseeded = [
-        key
-        for key, value in parameters.items()
-        if key.rpartition("__")[2] == "random_state" and value is None
-    ]
-    estimator.set_params(**dict.fromkeys(unseeded, seed))
     return Candidate(
         name,
         estimator,
         reads_frames=any(map(_may_read_columns, parts)),
         takes_missing=any(map(_imputes, parts)) or _allows_nan(_last_step(estimator)),
-        weight_keywords=_weight_keywords(estimator),
+        weight_keywords=weight_keywords(estimator),
     )
 
 
@@ -127,17 +120,3 @@ def _allows_nan(estimator: Any) -> bool:
         return False
     tags = get_tags(estimator)
     return tags.input_tags.allow_nan or tags.no_validation
-
-
-def _weight_keywords(estimator: Any) -> list[str]:
-    if isinstance(estimator, Pipeline):
-        if not _weight_keywords(estimator[-1]):
-            return []
-        steps = [(name, step) for name, step in estimator.steps if hasattr(step, "fit")]
-        return [f"{name}__{key}" for name, step in steps for key in _weight_keywords(step)]
-    if has_fit_parameter(estimator, "sample_weight"):
-        return ["sample_weight"]
-    if hasattr(estimator, "refit") and hasattr(estimator, "estimator"):
-        return _weight_keywords(estimator.estimator)  # a search passes them on
-    # Ensembles such as VotingClassifier take them through **fit_params, and check their members.
-    return ["sample_weight"] if hasattr(estimator, "named_estimators") else []

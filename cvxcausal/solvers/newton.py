@@ -71,7 +71,7 @@ def _first_state(oracle: Oracle, guess: Any, deadline: float) -> _State:
         x, kink = oracle.start(guess)
         point = oracle.evaluate(x)
         if point.value < np.inf:
-            return _State(point, kink, coarse and coarse.hessian(coarse.evaluate(x)))
+            return _State(point, kink, coarse.hessian(coarse.evaluate(x)) if coarse else None)
     for _ in range(3):
         if coarse is None:
             break
@@ -152,7 +152,7 @@ def _search(
     """Backtrack along the step. The kink is convex, so its chord bounds it from above."""
     move = step.x - point.x
     rise = step.value - kink
-    slope = point.gradient @ move + rise
+    slope = float(point.gradient @ move) + rise
     noise = max(1e-14, oracle.kink.resolution) * (1 + abs(point.value) + abs(kink))
     length = 1.0
     for _ in range(60):

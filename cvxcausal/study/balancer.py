@@ -10,11 +10,11 @@ import pandas as pd
 
 from cvxcausal.errors import CvxCausalError, InfeasibleError, InputError, SolveError
 from cvxcausal.problems import Balancing, Solution
+from cvxcausal.problems.inputs import Array
 from cvxcausal.registry import make_problem, solve
 from cvxcausal.study.goals import DoseGoals, Goal, Goals, PopulationGoals
 from cvxcausal.study.influence import balanced_influence
 from cvxcausal.study.method import BaseWeights, Fitted, Method, Starts, fixed_influence
-from cvxcausal.study.moments import Floats
 from cvxcausal.study.sample import Sample
 
 
@@ -22,7 +22,7 @@ class Solved(NamedTuple):
     """A cell's goal, base weights (None if equal), problem and certified solution."""
 
     goal: Goal
-    base: Floats | None
+    base: Array | None
     problem: Any
     solution: Solution
 
@@ -37,7 +37,7 @@ class Balancer(Method):
     """
 
     goals: Goals
-    tolerance: Floats
+    tolerance: Array
     base: BaseWeights | None
     divergence: Any
     bounds: Any
@@ -84,7 +84,7 @@ class Balancer(Method):
         return self._assembled(replicate, solved)
 
     def reweigh_together(
-        self, sample: Sample, fitted: Fitted, counts: Floats
+        self, sample: Sample, fitted: Fitted, counts: Array
     ) -> list[Fitted | None]:
         if not self._iterates or getattr(self.base, "refits", False):
             return super().reweigh_together(sample, fitted, counts)
@@ -102,13 +102,13 @@ class Balancer(Method):
         return [Fitted(weights[k], populations[k]) if ok else None for k, ok in enumerate(done)]
 
     def influence(
-        self, sample: Sample, fitted: Fitted, cohort: int, arm: int, values: Floats
-    ) -> Floats:
+        self, sample: Sample, fitted: Fitted, cohort: int, arm: int, values: Array
+    ) -> Array:
         if arm == sample.design.focal:
             return fixed_influence(sample, fitted, cohort, arm, values)
         solved = fitted.solved[cohort, arm]
 
-        def multipliers_at(target: Floats) -> Floats:
+        def multipliers_at(target: Array) -> Array:
             problem = self.problem(sample, solved.goal._replace(target=target), solved.base)
             start = solved.solution.multipliers
             return solve(problem, accuracy=self.accuracy, start=start).multipliers
@@ -144,7 +144,7 @@ class Balancer(Method):
             text += " The interval does not allow for bias from the imbalance that remains."
         return text
 
-    def problem(self, sample: Sample, goal: Goal, base: Floats | None) -> Any:
+    def problem(self, sample: Sample, goal: Goal, base: Array | None) -> Any:
         options = {
             "base_weights": base,
             "tolerance": goal.slack,
@@ -166,9 +166,7 @@ class Balancer(Method):
     def _iterates(self) -> bool:
         return str(self.solver).casefold() in ("auto", "newton")
 
-    def _cells(
-        self, sample: Sample, refit: bool
-    ) -> Iterator[tuple[tuple[int, int], Floats | None]]:
+    def _cells(self, sample: Sample, refit: bool) -> Iterator[tuple[tuple[int, int], Array | None]]:
         """Give each reweighted cell with its base weights."""
         base = sample.sampling if self.base is None else sample.sampling * self.base(sample, refit)
         equal = base.min() == base.max() > 0
@@ -181,8 +179,8 @@ class Balancer(Method):
         self,
         sample: Sample,
         cell: tuple[int, int],
-        base: Floats | None,
-        start: Floats | None = None,
+        base: Array | None,
+        start: Array | None = None,
         explain: bool = False,
     ) -> Solved:
         goal = self.goals.goal(sample, *cell, self.tolerance)
@@ -200,8 +198,8 @@ class Balancer(Method):
         return Fitted(*self._scaled(sample, sample.sampling, shares), solved)
 
     def _scaled(
-        self, sample: Sample, sampling: Floats, shares: dict[tuple[int, int], Floats]
-    ) -> tuple[Floats, Floats]:
+        self, sample: Sample, sampling: Array, shares: dict[tuple[int, int], Array]
+    ) -> tuple[Array, Array]:
         """Give the weights and the population. Rows are on the last axis, after any replicates."""
         weights, population = sampling.copy(), np.zeros(sampling.shape)
         for cohort in sample.cohorts:
@@ -255,7 +253,7 @@ class Balancer(Method):
                 return None
         return least
 
-    def _solves(self, sample: Sample, cell: tuple[int, int], base: Floats | None) -> bool:
+    def _solves(self, sample: Sample, cell: tuple[int, int], base: Array | None) -> bool:
         try:
             self._solve(sample, cell, base)
         except CvxCausalError:
@@ -263,7 +261,7 @@ class Balancer(Method):
         return True
 
     def _searched(
-        self, sample: Sample, cell: tuple[int, int], base: Floats | None, fails: float
+        self, sample: Sample, cell: tuple[int, int], base: Array | None, fails: float
     ) -> float:
         """Bisect, where some features stay exact and the problem's own answer does not apply."""
         if not self.with_tolerance(math.inf)._solves(sample, cell, base):

@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 from tqdm import tqdm
 
 from cvxcausal.errors import InfeasibleError, InputError, SolveError
+from cvxcausal.problems.inputs import Array, Index
 from cvxcausal.study.estimator import Estimator
 from cvxcausal.study.method import Fitted, Method, Starts
-from cvxcausal.study.moments import Floats, Positions
 from cvxcausal.study.sample import Sample
 from cvxcausal.study.units import Units
 
@@ -32,7 +32,7 @@ class _Analysis:
     defined: NDArray[np.bool_]
     seed: int
 
-    def run(self, numbers: range) -> list[Floats | tuple[str, str]]:
+    def run(self, numbers: range) -> list[Array | tuple[str, str]]:
         # A stream for each replicate makes the result the same for any number of workers.
         draws = (self.units.draw(np.random.default_rng([self.seed, number])) for number in numbers)
         if self.estimator.model is not None or len(numbers) * len(self.sample.rows) > _BATCH_CELLS:
@@ -41,7 +41,7 @@ class _Analysis:
         fits = self.method.reweigh_together(self.sample, self.fitted, counts * self.units.inflation)
         return list(map(self.replicate, counts, fits))
 
-    def replicate(self, times: Positions, fitted: Fitted | None = None) -> Floats | tuple[str, str]:
+    def replicate(self, times: Index, fitted: Fitted | None = None) -> Array | tuple[str, str]:
         """Give one replicate's contrasts, or the kind of its failure and the details."""
         if not np.add.reduceat(times, self.sample.edges[:-1]).all():
             return "with an empty group", "A group drew no rows."
@@ -69,13 +69,13 @@ def bootstrap(
     fitted: Fitted,
     estimator: Estimator,
     units: Units,
-    estimates: Floats,
+    estimates: Array,
     *,
     replicates: int,
     seed: int,
     n_jobs: int | None,
     progress: bool,
-) -> tuple[Floats, dict[str, int]]:
+) -> tuple[Array, dict[str, int]]:
     """Give a row of contrasts for each replicate that succeeds, and count the failures by kind."""
     starts = {cell: solved.solution.multipliers for cell, solved in fitted.solved.items()}
     analysis = _Analysis(

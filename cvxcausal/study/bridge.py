@@ -6,9 +6,9 @@ import numpy as np
 import pandas as pd
 
 from cvxcausal.errors import InputError
+from cvxcausal.problems.inputs import Array, Index
 from cvxcausal.study.inverter import Inverter, inverse_weights
 from cvxcausal.study.method import BaseWeights
-from cvxcausal.study.moments import Floats, Positions
 from cvxcausal.study.options import read_base
 from cvxcausal.study.sample import Sample
 from cvxcausal.study.source import Source
@@ -24,14 +24,14 @@ class ScoreBase:
 
     method: Inverter
     sample: Sample
-    probabilities: Floats
-    places: Positions
+    probabilities: Array
+    places: Index
 
     @property
     def refits(self) -> bool:
         return self.method.scorer.refits
 
-    def __call__(self, sample: Sample, refit: bool) -> Floats:
+    def __call__(self, sample: Sample, refit: bool) -> Array:
         places = self.places[sample.rows]
         probabilities = self.probabilities[places]
         if refit and self.refits:

@@ -17,7 +17,7 @@ from cvxcausal.columns import (
     suggestion,
 )
 from cvxcausal.errors import InputError
-from cvxcausal.study.moments import Floats, Positions
+from cvxcausal.problems.inputs import Array, Index
 from cvxcausal.study.source import Source, choice
 
 _CONTROL_AND_TREATED = [("0", "1"), ("false", "true"), ("no", "yes"), ("n", "y")]
@@ -38,7 +38,7 @@ class Design:
     levels: tuple[Any, ...] = ("all",)
     reference: int = 0
     focal: int | None = None
-    dose: Floats | None = None
+    dose: Array | None = None
     by: tuple[Hashable, ...] = ()
     cohorts: tuple[Any, ...] = (None,)
 
@@ -92,7 +92,7 @@ def read_treatment(
     treated: Any,
     focal: Any,
     reference: Any,
-) -> tuple[Design, Positions]:
+) -> tuple[Design, Index]:
     """Give the design and each row's arm."""
     series = source.column(treatment, "the treatment")
     if treatment_type is not None:
@@ -118,7 +118,7 @@ def read_treatment(
     return design.with_reference(reference), factor.codes
 
 
-def read_cohorts(source: Source, design: Design, by: Any) -> tuple[Design, Positions | None]:
+def read_cohorts(source: Source, design: Design, by: Any) -> tuple[Design, Index | None]:
     """Add the cohorts of `by` to the design, and give each row's cohort."""
     names = as_names(by)
     if not names:

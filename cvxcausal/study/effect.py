@@ -9,7 +9,7 @@ import pandas as pd
 from scipy.special import ndtr, ndtri
 
 from cvxcausal.errors import InputError
-from cvxcausal.study.moments import Floats
+from cvxcausal.problems.inputs import Array
 from cvxcausal.study.report import Report, Reported
 from cvxcausal.study.source import choice
 
@@ -42,11 +42,11 @@ class Effect(Reported):
     failures: int
     notes: tuple[str, ...]
     _labels: tuple[str, ...]
-    _values: Floats
-    _errors: Floats
+    _values: Array
+    _errors: Array
     _n_pooled: int
     _means: pd.Series | None
-    _draws: Floats | None
+    _draws: Array | None
 
     @property
     def estimate(self) -> Any:
@@ -118,10 +118,10 @@ class Effect(Reported):
                 frame["p_value"] = 2 * ndtr(-np.abs(self._values / self._errors))
         return frame
 
-    def _natural(self, values: Floats) -> Floats:
+    def _natural(self, values: Array) -> Array:
         return np.exp(values) if self.scale.endswith("ratio") else values
 
-    def _pooled(self, values: Floats, name: str) -> Any:
+    def _pooled(self, values: Array, name: str) -> Any:
         if self._n_pooled == 1:
             return float(values[0])
         labels = pd.Index(self._labels[: self._n_pooled], name="contrast")

@@ -13,9 +13,9 @@ import numpy as np
 from scipy.special import logit
 
 from cvxcausal.columns import level_text
+from cvxcausal.problems.inputs import Array
 from cvxcausal.study.design import Design
 from cvxcausal.study.method import Fitted, Method, fixed_influence, mean_influence
-from cvxcausal.study.moments import Floats
 from cvxcausal.study.sample import Sample
 
 # Each scale's transform of a mean, and its derivative.
@@ -30,16 +30,16 @@ class Summand(NamedTuple):
     """An arm's weighted mean of `values`, plus the target population's mean of `predicted`."""
 
     arm: int
-    values: Floats
-    predicted: Floats | None = None
+    values: Array
+    predicted: Array | None = None
 
 
 class Means(NamedTuple):
     """`table` has a row for the pooled means, and then one for each cohort if there are any."""
 
     summands: list[Summand]
-    totals: Floats
-    table: Floats
+    totals: Array
+    table: Array
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,7 +47,7 @@ class Estimator:
     """An outcome in source order, and how to contrast it."""
 
     design: Design
-    outcome: Floats
+    outcome: Array
     scale: str
     model: Any = None
 
@@ -81,7 +81,7 @@ class Estimator:
             table = np.vstack([table[0] + totals @ (table - table[0]) / totals.sum(), table])
         return Means(summands, totals, table)
 
-    def contrasts(self, table: Floats) -> Floats:
+    def contrasts(self, table: Array) -> Array:
         """Give the effects on the scale of their standard errors; NaN where one is undefined."""
         if self.design.kind == "survey":
             return table
@@ -95,7 +95,7 @@ class Estimator:
 
     def influences(
         self, sample: Sample, fitted: Fitted, means: Means, method: Method | None
-    ) -> Iterator[tuple[slice, Floats]]:
+    ) -> Iterator[tuple[slice, Array]]:
         """For each row of the means' table, give the rows that affect it and their influence.
 
         Without a `method`, the weights are taken as known.
@@ -150,7 +150,7 @@ class Estimator:
         cohort: int,
         summands: list[Summand],
         method: Method | None,
-    ) -> Floats:
+    ) -> Array:
         rows = sample.cohort(cohort)
         of_cell = fixed_influence if method is None else method.influence
         influence = np.empty((len(summands), rows.stop - rows.start))
@@ -164,7 +164,7 @@ class Estimator:
                 influence[k] += method.population_influence(sample, fitted, cohort, predicted[rows])
         return influence
 
-    def _on_contrasts(self, means: Floats, influence: Floats) -> Floats:
+    def _on_contrasts(self, means: Array, influence: Array) -> Array:
         if self.design.kind == "survey":
             return influence
         with np.errstate(divide="ignore", invalid="ignore"):

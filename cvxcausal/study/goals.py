@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cvxcausal.study.moments import Floats, moments
+from cvxcausal.problems.inputs import Array
+from cvxcausal.study.moments import moments
 from cvxcausal.study.sample import Sample
 from cvxcausal.study.source import Source
 from cvxcausal.study.terms import Terms
@@ -15,24 +16,24 @@ from cvxcausal.study.terms import Terms
 class Goal(NamedTuple):
     """One cell's problem. `slack` is the raw tolerance that the user's tolerance allows."""
 
-    features: Floats
-    target: Floats
-    scale: Floats
-    slack: Floats
+    features: Array
+    target: Array
+    scale: Array
+    slack: Array
 
 
 class Goals(ABC):
     """Writes the goal of every reweighted cell."""
 
     @abstractmethod
-    def goal(self, sample: Sample, cohort: int, arm: int, tolerance: Floats) -> Goal:
+    def goal(self, sample: Sample, cohort: int, arm: int, tolerance: Array) -> Goal:
         """Write a cell's goal, given each term's tolerance in the balance table's units."""
 
     @abstractmethod
-    def target_influence(self, sample: Sample, cohort: int, goal: Goal, slopes: Floats) -> Floats:
+    def target_influence(self, sample: Sample, cohort: int, goal: Goal, slopes: Array) -> Array:
         """Give the influence of the cohort's target rows on ``goal.target @ slopes``."""
 
-    def targets(self, sample: Sample, cohort: int, samplings: Floats) -> Floats | None:
+    def targets(self, sample: Sample, cohort: int, samplings: Array) -> Array | None:
         """Give the target under each row of sampling weights, if the features stay as they are."""
         return None
 
@@ -47,18 +48,18 @@ class Goals(ABC):
 class ArmGoals(Goals):
     """Give each arm the means of the focal arm, or of everyone."""
 
-    def goal(self, sample: Sample, cohort: int, arm: int, tolerance: Floats) -> Goal:
+    def goal(self, sample: Sample, cohort: int, arm: int, tolerance: Array) -> Goal:
         scale = sample.scale
         slack = tolerance * self.slack_share(sample) * scale
         return Goal(sample.block(cohort, arm), sample.target_moments(cohort).mean, scale, slack)
 
-    def target_influence(self, sample: Sample, cohort: int, goal: Goal, slopes: Floats) -> Floats:
+    def target_influence(self, sample: Sample, cohort: int, goal: Goal, slopes: Array) -> Array:
         blocks = [sample.block(cohort, arm) for arm in sample.target_arms]
         gaps = np.concatenate([block @ slopes for block in blocks]) - goal.target @ slopes
         sampling = sample.sampling[sample.target(cohort)]
         return sampling / sampling.sum() * gaps
 
-    def targets(self, sample: Sample, cohort: int, samplings: Floats) -> Floats:
+    def targets(self, sample: Sample, cohort: int, samplings: Array) -> Array:
         mean = sample.target_moments(cohort).mean
         gaps = np.concatenate([sample.block(cohort, arm) - mean for arm in sample.target_arms])
         samplings = samplings[:, sample.target(cohort)]
@@ -73,17 +74,17 @@ class ArmGoals(Goals):
 class PopulationGoals(Goals):
     """Give the sample known means. A target frame is kept as `source`, with its terms in `rows`."""
 
-    means: Floats
-    rows: Floats | None = None
+    means: Array
+    rows: Array | None = None
     source: Source | None = None
 
-    def goal(self, sample: Sample, cohort: int, arm: int, tolerance: Floats) -> Goal:
+    def goal(self, sample: Sample, cohort: int, arm: int, tolerance: Array) -> Goal:
         return Goal(sample.block(cohort, arm), self.means, sample.scale, tolerance * sample.scale)
 
-    def target_influence(self, sample: Sample, cohort: int, goal: Goal, slopes: Floats) -> Floats:
+    def target_influence(self, sample: Sample, cohort: int, goal: Goal, slopes: Array) -> Array:
         return np.zeros(len(goal.features))
 
-    def targets(self, sample: Sample, cohort: int, samplings: Floats) -> Floats:
+    def targets(self, sample: Sample, cohort: int, samplings: Array) -> Array:
         return np.tile(self.means, (len(samplings), 1))
 
 
@@ -96,10 +97,10 @@ class DoseGoals(Goals):
     """
 
     held_terms: Terms
-    held: Floats
-    held_scale: Floats
+    held: Array
+    held_scale: Array
 
-    def goal(self, sample: Sample, cohort: int, arm: int, tolerance: Floats) -> Goal:
+    def goal(self, sample: Sample, cohort: int, arm: int, tolerance: Array) -> Goal:
         rows, block = sample.cohort(cohort), sample.block(cohort, arm)
         held = self.held[sample.rows[rows]]
         means = sample.cell_moments(cohort, arm).mean
@@ -117,7 +118,7 @@ class DoseGoals(Goals):
             np.concatenate([np.zeros(n_kept), tolerance * product_scale]),
         )
 
-    def target_influence(self, sample: Sample, cohort: int, goal: Goal, slopes: Floats) -> Floats:
+    def target_influence(self, sample: Sample, cohort: int, goal: Goal, slopes: Array) -> Array:
         # The products' target is 0 in every sample. Moving their centres changes nothing, to first
         # order, because the means are kept.
         kept = slice(len(slopes) - len(sample.terms.names))

@@ -9,9 +9,9 @@ import pandas as pd
 from scipy.special import softmax
 
 from cvxcausal.errors import InputError
+from cvxcausal.problems.inputs import Array
 from cvxcausal.study.balancer import Balancer
 from cvxcausal.study.method import Fitted
-from cvxcausal.study.moments import Floats
 from cvxcausal.study.sample import Sample
 
 
@@ -28,7 +28,7 @@ def implied_model(sample: Sample, method: Balancer, fitted: Fitted) -> pd.Series
     return table if len(columns) > 1 else table.iloc[:, 0].rename("log_odds")
 
 
-def implied_scores(sample: Sample, method: Balancer, fitted: Fitted) -> Floats:
+def implied_scores(sample: Sample, method: Balancer, fitted: Fitted) -> Array:
     """Give each row's probability of each arm, in sample order."""
     logits = []
     for cohort in sample.cohorts:
@@ -38,7 +38,7 @@ def implied_scores(sample: Sample, method: Balancer, fitted: Fitted) -> Floats:
     return softmax(np.concatenate(logits), axis=1)
 
 
-def _logits(sample: Sample, method: Balancer, fitted: Fitted, cohort: int) -> tuple[Floats, Floats]:
+def _logits(sample: Sample, method: Balancer, fitted: Fitted, cohort: int) -> tuple[Array, Array]:
     """Give each arm's log-odds at the target's means, and their slopes."""
     plain = method.base is None and method.bounds is None and method.divergence_name == "entropy"
     on_weights = any(getattr(s.problem.terms, "on_weights", False) for s in fitted.solved.values())

@@ -8,10 +8,11 @@ import pandas as pd
 
 from cvxcausal.columns import read_numbers
 from cvxcausal.errors import InputError
+from cvxcausal.problems.inputs import Array
 from cvxcausal.study.effect import Effect
 from cvxcausal.study.estimator import LINKS, Estimator
 from cvxcausal.study.method import Fitted, Method
-from cvxcausal.study.moments import Floats, effective_size
+from cvxcausal.study.moments import effective_size
 from cvxcausal.study.sample import Sample
 from cvxcausal.study.source import Source, choice, whole_number
 from cvxcausal.study.units import Units
@@ -130,7 +131,7 @@ def infer(source: Source, sample: Sample, method: Method, fitted: Fitted, asked:
     )
 
 
-def _check_scale(scale: str, name: str, outcome: Floats, has_arms: bool) -> None:
+def _check_scale(scale: str, name: str, outcome: Array, has_arms: bool) -> None:
     if not scale.endswith("ratio"):
         return
     if not has_arms:

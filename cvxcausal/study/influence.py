@@ -17,7 +17,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from cvxcausal.errors import InputError
-from cvxcausal.study.moments import Floats, covariance, whitening
+from cvxcausal.problems.inputs import Array
+from cvxcausal.study.moments import covariance, whitening
 
 if TYPE_CHECKING:
     from cvxcausal.study.balancer import Solved
@@ -27,10 +28,10 @@ _STEP_IN_SDS = 1e-4
 
 def balanced_influence(
     solved: "Solved",
-    values: Floats,
-    multipliers_at: Callable[[Floats], Floats],
+    values: Array,
+    multipliers_at: Callable[[Array], Array],
     design_based: bool,
-) -> tuple[Floats, Floats]:
+) -> tuple[Array, Array]:
     """Give the cell's rows' influence at a fixed target, and the derivative in the target.
 
     `multipliers_at` solves the cell again for another target.
@@ -65,8 +66,8 @@ def balanced_influence(
 
 
 def _response(
-    direction: Floats, target: Floats, scale: Floats, multipliers_at: Callable[[Floats], Floats]
-) -> Floats:
+    direction: Array, target: Array, scale: Array, multipliers_at: Callable[[Array], Array]
+) -> Array:
     """Give the slopes under the user's terms, where no set of binding constraints describes them.
 
     They are ``J @ direction``, with ``J`` the derivative of the multipliers in the target. ``J`` is

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from cvxcausal.errors import InputError
+from cvxcausal.problems.inputs import Array, Index
 from cvxcausal.study.design import Design
 from cvxcausal.study.logistic import LogisticScores, logistic_influence
 from cvxcausal.study.method import Fitted, Method, Starts, fixed_influence
-from cvxcausal.study.moments import Floats, Positions
 from cvxcausal.study.sample import Sample
 from cvxcausal.study.scores import Scorer, Scores
 
@@ -29,14 +29,14 @@ class Inverter(Method):
         return self._weighted(replicate, self.scorer.score(replicate, replicate=True))
 
     def influence(
-        self, sample: Sample, fitted: Fitted, cohort: int, arm: int, values: Floats
-    ) -> Floats:
+        self, sample: Sample, fitted: Fitted, cohort: int, arm: int, values: Array
+    ) -> Array:
         fixed = fixed_influence(sample, fitted, cohort, arm, values)
         return self._with_model(sample, fitted, fixed, np.eye(len(sample.arms))[arm])
 
     def population_influence(
-        self, sample: Sample, fitted: Fitted, cohort: int, values: Floats
-    ) -> Floats:
+        self, sample: Sample, fitted: Fitted, cohort: int, values: Array
+    ) -> Array:
         fixed = super().population_influence(sample, fitted, cohort, values)
         if sample.design.estimand != "ATO":
             return fixed
@@ -50,7 +50,7 @@ class Inverter(Method):
         refit = " variance='bootstrap' refits their model." if self.scorer.refits else ""
         return f"It takes the propensity scores as known.{refit}"
 
-    def clipped(self, scores: Scores) -> Floats:
+    def clipped(self, scores: Scores) -> Array:
         return scores.probabilities.clip(self.clip, 1 - self.clip)
 
     def _weighted(self, sample: Sample, scores: Scores) -> Fitted:
@@ -72,7 +72,7 @@ class Inverter(Method):
             weights[cell] *= population.sum() / weights[cell].sum()
         return Fitted(weights, population, scores=scores)
 
-    def _with_model(self, sample: Sample, fitted: Fitted, fixed: Floats, own: Floats) -> Floats:
+    def _with_model(self, sample: Sample, fitted: Fitted, fixed: Array, own: Array) -> Array:
         """Add the coefficients' part, for weights of density / (probabilities ** `own`)."""
         if not isinstance(self.scorer, LogisticScores):
             return fixed
@@ -86,7 +86,7 @@ class Inverter(Method):
         return fixed + logistic_influence(sample, raw, fixed[:, None] * elasticity * (used == raw))
 
 
-def inverse_weights(design: Design, probabilities: Floats, arms: Positions) -> Floats:
+def inverse_weights(design: Design, probabilities: Array, arms: Index) -> Array:
     """Give each row's unnormalised weight for the design's estimand."""
     own = np.take_along_axis(probabilities, arms[:, None], axis=1)
     with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
@@ -105,14 +105,14 @@ def inverse_weights(design: Design, probabilities: Floats, arms: Positions) -> F
     return weights
 
 
-def extreme_scores(design: Design, probabilities: Floats) -> tuple[int, int]:
+def extreme_scores(design: Design, probabilities: Array) -> tuple[int, int]:
     """Count the rows with an extreme score, and those where that threatens this estimand."""
     unlikely = probabilities < EXTREME
     scarce = probabilities < EXTREME * _density(design, probabilities)[:, None]
     return int(unlikely.any(axis=1).sum()), int(scarce.any(axis=1).sum())
 
 
-def _density(design: Design, probabilities: Floats) -> Floats:
+def _density(design: Design, probabilities: Array) -> Array:
     """Give the target population's density relative to everyone's."""
     if design.focal is not None:
         return probabilities[:, design.focal]

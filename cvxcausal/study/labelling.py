@@ -5,11 +5,11 @@ from typing import Any
 
 import pandas as pd
 
+from cvxcausal.problems.inputs import Array
 from cvxcausal.study.balancer import Balancer
 from cvxcausal.study.implied import implied_model, implied_scores
 from cvxcausal.study.inverter import Inverter
 from cvxcausal.study.method import Fitted, Method
-from cvxcausal.study.moments import Floats
 from cvxcausal.study.sample import Sample
 from cvxcausal.study.source import Source
 
@@ -35,7 +35,7 @@ def solutions(source: Source, sample: Sample, method: Method, fitted: Fitted) ->
     }
 
 
-def scores(sample: Sample, method: Method, fitted: Fitted) -> Floats:
+def scores(sample: Sample, method: Method, fitted: Fitted) -> Array:
     if isinstance(method, Balancer):
         return implied_scores(sample, method, fitted)
     assert isinstance(method, Inverter)

@@ -7,7 +7,8 @@ from scipy.optimize import minimize
 from scipy.special import log_softmax
 
 from cvxcausal.errors import InputError, SolveError
-from cvxcausal.study.moments import Floats, covariance, whitening
+from cvxcausal.problems.inputs import Array
+from cvxcausal.study.moments import covariance, whitening
 from cvxcausal.study.sample import Sample
 from cvxcausal.study.scores import Scorer, Scores
 
@@ -25,17 +26,17 @@ class LogisticScores(Scorer):
         shares = sample.sampling / sample.sampling.sum()
         observed = np.eye(len(sample.arms))[sample.arm_of_row]
 
-        def log_probabilities(coefficients: Floats) -> Floats:
+        def log_probabilities(coefficients: Array) -> Array:
             logits = np.zeros(observed.shape, order="F")
             logits[:, 1:] = design @ coefficients.reshape(-1, design.shape[1]).T
             return log_softmax(logits, axis=1)
 
-        def loss(coefficients: Floats) -> tuple[float, Floats]:
+        def loss(coefficients: Array) -> tuple[float, Array]:
             logs = log_probabilities(coefficients)
             errors = shares[:, None] * (np.exp(logs) - observed)
             return -float(shares @ (logs * observed).sum(axis=1)), (errors.T[1:] @ design).ravel()
 
-        def hessian(coefficients: Floats) -> Floats:
+        def hessian(coefficients: Array) -> Array:
             return _information(design, shares, np.exp(log_probabilities(coefficients)))
 
         start = np.zeros((len(sample.arms) - 1) * design.shape[1])
@@ -51,7 +52,7 @@ class LogisticScores(Scorer):
         return Scores(np.exp(log_probabilities(result.x)))
 
 
-def logistic_influence(sample: Sample, probabilities: Floats, sensitivity: Floats) -> Floats:
+def logistic_influence(sample: Sample, probabilities: Array, sensitivity: Array) -> Array:
     """Give each row's influence, through the coefficients, on a statistic of the scores.
 
     ``sensitivity[i, k]`` is the statistic's derivative in the log of row i's probability of arm k.
@@ -65,7 +66,7 @@ def logistic_influence(sample: Sample, probabilities: Floats, sensitivity: Float
     return shares * (errors[:, 1:] * (design @ response.reshape(-1, design.shape[1]).T)).sum(axis=1)
 
 
-def _whitened(sample: Sample) -> Floats:
+def _whitened(sample: Sample) -> Array:
     """Give an intercept and uncorrelated columns that span the terms."""
     matrix = sample.matrix()
     means, spread = covariance(matrix, sample.sampling)
@@ -76,7 +77,7 @@ def _whitened(sample: Sample) -> Floats:
     return design
 
 
-def _information(design: Floats, shares: Floats, probabilities: Floats) -> Floats:
+def _information(design: Array, shares: Array, probabilities: Array) -> Array:
     free, width = probabilities.T[1:], design.shape[1]
     information = np.empty((len(free), width, len(free), width))
     for j, k in itertools.combinations_with_replacement(range(len(free)), 2):

@@ -11,10 +11,10 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from cvxcausal.study.moments import Floats
+from cvxcausal.problems.inputs import Array
 from cvxcausal.study.sample import Sample
 
-Starts = Mapping[tuple[int, int], Floats]
+Starts = Mapping[tuple[int, int], Array]
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,8 +25,8 @@ class Fitted:
     every cell. `solved` holds the problem and the solution of each reweighted cell.
     """
 
-    weights: Floats
-    population: Floats
+    weights: Array
+    population: Array
     solved: Mapping[tuple[int, int], Any] = field(default_factory=dict)
     scores: Any = None
 
@@ -34,7 +34,7 @@ class Fitted:
 class BaseWeights(Protocol):
     """Weights to start from, sampling weights not included."""
 
-    def __call__(self, sample: Sample, refit: bool) -> Floats: ...
+    def __call__(self, sample: Sample, refit: bool) -> Array: ...
 
 
 class Method(ABC):
@@ -49,7 +49,7 @@ class Method(ABC):
         """Compute them again for a bootstrap replicate, from the first run's multipliers."""
 
     def reweigh_together(
-        self, sample: Sample, fitted: Fitted, counts: Floats
+        self, sample: Sample, fitted: Fitted, counts: Array
     ) -> list[Fitted | None]:
         """Reweigh replicates, given as a row of `counts` each, where doing so at once is faster.
 
@@ -59,13 +59,13 @@ class Method(ABC):
 
     @abstractmethod
     def influence(
-        self, sample: Sample, fitted: Fitted, cohort: int, arm: int, values: Floats
-    ) -> Floats:
+        self, sample: Sample, fitted: Fitted, cohort: int, arm: int, values: Array
+    ) -> Array:
         """Give the influence of the cohort's rows on the weighted mean of one cell's `values`."""
 
     def population_influence(
-        self, sample: Sample, fitted: Fitted, cohort: int, values: Floats
-    ) -> Floats:
+        self, sample: Sample, fitted: Fitted, cohort: int, values: Array
+    ) -> Array:
         """Give their influence on the target population's mean of the cohort's `values`."""
         return mean_influence(fitted.population[sample.cohort(cohort)], values)
 
@@ -78,15 +78,13 @@ class Method(ABC):
         """Say what a standard error of this kind includes, and what it leaves out."""
 
 
-def mean_influence(weights: Floats, values: Floats) -> Floats:
+def mean_influence(weights: Array, values: Array) -> Array:
     """Give each row's influence on a mean whose weights are fixed."""
     shares = weights / weights.sum()
     return shares * (values - shares @ values)
 
 
-def fixed_influence(
-    sample: Sample, fitted: Fitted, cohort: int, arm: int, values: Floats
-) -> Floats:
+def fixed_influence(sample: Sample, fitted: Fitted, cohort: int, arm: int, values: Array) -> Array:
     """Give what `Method.influence` would if the weights were known."""
     cell, rows = sample.cell(cohort, arm), sample.cohort(cohort)
     influence = np.zeros(rows.stop - rows.start)

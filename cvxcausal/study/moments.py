@@ -4,16 +4,15 @@ Each pass subtracts one of the matrix's own rows first. That keeps the digits of
 zero, and makes the mean of a constant column exact and its spread exactly zero.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-Floats = NDArray[np.float64]
-Positions = NDArray[np.intp]
+from cvxcausal.problems.blocks import column_sums, gram, sum_blocks
+from cvxcausal.problems.inputs import Array
 
-_BLOCK_CELLS = 2**16
 _RANK_THRESHOLD = 1e-12
 
 
@@ -22,10 +21,10 @@ class Moments(NamedTuple):
 
     total: float
     squares: float
-    mean: Floats
-    spread: Floats
+    mean: Array
+    spread: Array
 
-    def variance(self, two_valued: NDArray[np.bool_]) -> Floats:
+    def variance(self, two_valued: NDArray[np.bool_]) -> Array:
         """Correct the spread for the estimated mean, except on binary terms, as cobalt does."""
         freedom = 1 - self.squares / self.total**2
         if freedom <= 0:
@@ -33,15 +32,17 @@ class Moments(NamedTuple):
         return np.where(two_valued, self.spread, self.spread / freedom)
 
 
-def moments(matrix: Floats, weights: Floats) -> Moments:
+def moments(matrix: Array, weights: Array) -> Moments:
     """Summarise the columns of `matrix`."""
     origin = matrix[weights.argmax()]
-    first, second = np.zeros((2, matrix.shape[1]))
-    for rows in _blocks(matrix):
+
+    def sums(rows: slice) -> Array:
         shifted = matrix[rows] - origin
-        first += weights[rows] @ shifted
+        first = column_sums(weights[rows], shifted)
         shifted *= shifted
-        second += weights[rows] @ shifted
+        return np.array([first, column_sums(weights[rows], shifted)])
+
+    first, second = sum_blocks(sums, matrix)
     total = float(weights.sum())
     first /= total
     spread = np.maximum(second / total - first * first, 0)
@@ -58,20 +59,20 @@ def pool(groups: Sequence[Moments]) -> Moments:
     return Moments(between.total, squares.sum(), between.mean, spread)
 
 
-def covariance(matrix: Floats, weights: Floats) -> tuple[Floats, Floats]:
+def covariance(matrix: Array, weights: Array) -> tuple[Array, Array]:
     """Give the weighted mean and covariance matrix, for nonnegative weights."""
     origin = matrix[weights.argmax()]
-    roots = np.sqrt(weights / weights.sum())
-    first, second = np.zeros(len(origin)), np.zeros((len(origin), len(origin)))
-    for rows in _blocks(matrix):
+
+    def sums(rows: slice) -> Array:
         shifted = matrix[rows] - origin
-        shifted *= roots[rows, None]
-        first += roots[rows] @ shifted
-        second += shifted.T @ shifted
+        return np.vstack([column_sums(weights[rows], shifted), gram(shifted, weights[rows])])
+
+    totals = sum_blocks(sums, matrix) / weights.sum()
+    first, second = totals[0], totals[1:]
     return origin + first, second - np.outer(first, first)
 
 
-def whitening(covariance: Floats) -> Floats:
+def whitening(covariance: Array) -> Array:
     """Find a basis `B` with ``B' covariance B = I``, without constant or collinear directions."""
     variances = np.diag(covariance)
     inverse_sd = (variances > 0) / np.sqrt(np.where(variances > 0, variances, 1))
@@ -80,11 +81,6 @@ def whitening(covariance: Floats) -> Floats:
     return inverse_sd[:, None] * vectors[:, kept] / np.sqrt(values[kept])
 
 
-def effective_size(weights: Floats) -> float:
+def effective_size(weights: Array) -> float:
     """Give Kish's effective sample size."""
     return float(weights.sum() ** 2 / (weights @ weights))
-
-
-def _blocks(matrix: Floats) -> Iterator[slice]:
-    step = max(1024, _BLOCK_CELLS // max(matrix.shape[1], 1))
-    return (slice(start, start + step) for start in range(0, len(matrix), step))

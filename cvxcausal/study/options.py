@@ -5,11 +5,11 @@ from typing import Any
 
 from cvxcausal.columns import read_weights
 from cvxcausal.errors import InputError
+from cvxcausal.problems.inputs import Array
 from cvxcausal.registry import list_problems
 from cvxcausal.study.balancer import Balancer
 from cvxcausal.study.goals import Goals
 from cvxcausal.study.method import BaseWeights
-from cvxcausal.study.moments import Floats
 from cvxcausal.study.sample import Sample
 from cvxcausal.study.source import Source, choice
 from cvxcausal.study.tolerance import term_tolerances
@@ -19,9 +19,9 @@ from cvxcausal.study.tolerance import term_tolerances
 class GivenBase:
     """Base weights that the user supplied, in source order."""
 
-    values: Floats
+    values: Array
 
-    def __call__(self, sample: Sample, refit: bool) -> Floats:
+    def __call__(self, sample: Sample, refit: bool) -> Array:
         return self.values[sample.rows]
 
 

@@ -7,12 +7,11 @@ import numpy as np
 import pandas as pd
 from sklearn.base import clone, is_classifier
 from sklearn.compose import ColumnTransformer
-from sklearn.pipeline import Pipeline
-from sklearn.utils.validation import has_fit_parameter
 
 from cvxcausal.errors import InputError
+from cvxcausal.problems.inputs import Array, Index
 from cvxcausal.propensity.folds import make_folds
-from cvxcausal.study.moments import Floats, Positions
+from cvxcausal.propensity.learners import seeded_copy, weight_keywords
 from cvxcausal.study.sample import Sample
 from cvxcausal.study.source import Source
 
@@ -26,7 +25,7 @@ class OutcomeModel:
     estimator: Any
     features: Any
     folds: int | None
-    clusters: Positions | None
+    clusters: Index | None
     seed: int
 
     @classmethod
@@ -35,9 +34,9 @@ class OutcomeModel:
         estimator: Any,
         source: Source,
         sample: Sample,
-        outcome: Floats,
+        outcome: Array,
         folds: int | None,
-        clusters: Positions | None,
+        clusters: Index | None,
         seed: int,
     ) -> "OutcomeModel":
         if not sample.design.has_arms or not sample.terms.names:
@@ -56,11 +55,8 @@ class OutcomeModel:
                 "A classifier as outcome_model needs a 0/1 outcome and predict_proba. Use a "
                 "regressor."
             )
-        estimator = clone(estimator, safe=False)
+        estimator = seeded_copy(estimator, seed)
         parameters = estimator.get_params() if hasattr(estimator, "get_params") else {}
-        for key, value in parameters.items():
-            if key.rpartition("__")[2] == "random_state" and value is None:
-                estimator.set_params(**{key: seed})
         if any(isinstance(part, ColumnTransformer) for part in parameters.values()):
             features = sample.covariate_frame(source)
         else:
@@ -80,7 +76,7 @@ class OutcomeModel:
         units = len(self.features) if self.clusters is None else int(self.clusters.max()) + 1
         return replace(self, folds=min(_FOLDS_FOR_ERRORS, units))
 
-    def predict(self, sample: Sample, outcome: Floats) -> dict[int, Floats]:
+    def predict(self, sample: Sample, outcome: Array) -> dict[int, Array]:
         """Predict every row's outcome under each reweighted arm."""
         everyone = np.arange(len(outcome))
         folds = [(everyone, everyone)]
@@ -97,14 +93,12 @@ class OutcomeModel:
                     predictions[arm][test] = self._fit_predict(sample, outcome, train, test)
         return predictions
 
-    def _fit_predict(
-        self, sample: Sample, outcome: Floats, train: Positions, test: Positions
-    ) -> Floats:
+    def _fit_predict(self, sample: Sample, outcome: Array, train: Index, test: Index) -> Array:
         if np.ptp(outcome[train]) == 0:
             return np.full(len(test), outcome[train[0]])
         model, sampling = clone(self.estimator, safe=False), sample.sampling[train]
-        keyword = _weight_keyword(model) if np.ptp(sampling) else None
-        options = {} if keyword is None else {keyword: sampling / sampling.mean()}
+        keywords = weight_keywords(model) if np.ptp(sampling) else []
+        options = dict.fromkeys(keywords, sampling / sampling.mean())
         seen, unseen = (self.features.take(sample.rows[rows], axis=0) for rows in (train, test))
         try:
             model.fit(seen, outcome[train], **options)
@@ -120,10 +114,3 @@ class OutcomeModel:
 
 def _classifies(estimator: Any) -> bool:
     return hasattr(estimator, "__sklearn_tags__") and is_classifier(estimator)
-
-
-def _weight_keyword(model: Any) -> str | None:
-    if isinstance(model, Pipeline):
-        keyword = _weight_keyword(model[-1])
-        return keyword and f"{model.steps[-1][0]}__{keyword}"
-    return "sample_weight" if has_fit_parameter(model, "sample_weight") else None

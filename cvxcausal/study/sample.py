@@ -9,8 +9,9 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from cvxcausal.errors import InputError
+from cvxcausal.problems.inputs import Array, Index
 from cvxcausal.study.design import Design
-from cvxcausal.study.moments import Floats, Moments, Positions, moments, pool
+from cvxcausal.study.moments import Moments, moments, pool
 from cvxcausal.study.source import Source
 from cvxcausal.study.terms import Expansion, Terms, build_terms
 
@@ -25,9 +26,9 @@ class Sample:
 
     design: Design
     terms: Terms
-    blocks: list[Floats]
-    rows: Positions
-    sampling: Floats
+    blocks: list[Array]
+    rows: Index
+    sampling: Array
     edges: list[int]
     _moments: dict[tuple[int, int], Moments] = field(default_factory=dict, init=False)
 
@@ -37,8 +38,8 @@ class Sample:
         source: Source,
         design: Design,
         expansion: Expansion,
-        arms: Positions,
-        cohorts: Positions | None = None,
+        arms: Index,
+        cohorts: Index | None = None,
     ) -> "Sample":
         n_arms = len(design.levels)
         n_cells = n_arms * len(design.cohorts)
@@ -59,7 +60,7 @@ class Sample:
         terms, blocks = build_terms(source, rows, edges, expansion, design.treatment, population)
         return cls(design, terms, blocks, rows, sampling, edges)
 
-    def take(self, positions: Positions) -> "Sample":
+    def take(self, positions: Index) -> "Sample":
         """Resample, by sorted positions."""
         edges = positions.searchsorted(self.edges).tolist()
         blocks = [
@@ -69,10 +70,10 @@ class Sample:
         rows, sampling = self.rows[positions], self.sampling[positions]
         return Sample(self.design, self.terms, blocks, rows, sampling, edges)
 
-    def block(self, cohort: int, arm: int) -> Floats:
+    def block(self, cohort: int, arm: int) -> Array:
         return self.blocks[cohort * len(self.design.levels) + arm]
 
-    def matrix(self) -> Floats:
+    def matrix(self) -> Array:
         """Copy every cell's terms into one matrix."""
         return np.concatenate(self.blocks)
 
@@ -116,15 +117,15 @@ class Sample:
         return slice(rows.start - start, rows.stop - start)
 
     @cached_property
-    def arm_of_row(self) -> Positions:
+    def arm_of_row(self) -> Index:
         return np.repeat(np.tile(self.arms, len(self.cohorts)), np.diff(self.edges))
 
     @property
-    def cohort_of_row(self) -> Positions:
+    def cohort_of_row(self) -> Index:
         return np.repeat(self.cohorts, np.diff(self.edges[:: len(self.design.levels)]))
 
     @cached_property
-    def dose(self) -> Floats:
+    def dose(self) -> Array:
         assert self.design.dose is not None
         return self.design.dose[self.rows]
 
@@ -141,7 +142,7 @@ class Sample:
         return pool([self.cell_moments(cohort, arm) for arm in self.target_arms])
 
     @property
-    def scale(self) -> Floats:
+    def scale(self) -> Array:
         """The one SD for each term that tolerances and the balance table are measured in."""
         return self._scale_and_fallback[0]
 
@@ -163,7 +164,7 @@ class Sample:
         return self.arms if self.design.focal is None else [self.design.focal]
 
     @cached_property
-    def _scale_and_fallback(self) -> tuple[Floats, NDArray[np.bool_]]:
+    def _scale_and_fallback(self) -> tuple[Array, NDArray[np.bool_]]:
         # Correlations divide by the uncorrected SD, so that they are Pearson's before weighting.
         uncorrected = self.terms.two_valued | (self.design.kind == "continuous")
         variances = [self.arm_moments(arm).variance(uncorrected) for arm in self.target_arms]

@@ -10,8 +10,8 @@ import pandas as pd
 from cvxcausal.columns import per_row, read_numbers
 from cvxcausal.columns.lookup import match_rows
 from cvxcausal.errors import InputError
+from cvxcausal.problems.inputs import Array, Index
 from cvxcausal.study.design import Design, find_level
-from cvxcausal.study.moments import Floats, Positions
 from cvxcausal.study.sample import Sample
 from cvxcausal.study.source import Source
 
@@ -21,7 +21,7 @@ _SUM_ROUNDING = 1e-5
 class Scores(NamedTuple):
     """Each row's probability of each arm, in sample order, and the model that gave them."""
 
-    probabilities: Floats
+    probabilities: Array
     model: Any = None
 
 
@@ -40,7 +40,7 @@ class Scorer(ABC):
 class GivenScores(Scorer):
     """The user's own probabilities, in source order."""
 
-    probabilities: Floats
+    probabilities: Array
     description = "the scores given"
     refits = False
 
@@ -54,7 +54,7 @@ class LearnedScores(Scorer):
 
     stack: Any
     covariates: pd.DataFrame
-    groups: Positions | None
+    groups: Index | None
     cross_fit: bool
     description: str
 
@@ -113,7 +113,7 @@ def read_scores(source: Source, design: Design, given: Any) -> GivenScores:
     return GivenScores(np.column_stack(pair if design.reference == 0 else pair[::-1]))
 
 
-def _probability(series: pd.Series) -> Floats:
+def _probability(series: pd.Series) -> Array:
     values = read_numbers(series, "propensity")
     if values.min() < 0 or values.max() > 1:
         raise InputError(

@@ -10,7 +10,7 @@ import pandas as pd
 
 from cvxcausal.columns import check_frame, get_column, per_row, read_weights, suggestion
 from cvxcausal.errors import InputError
-from cvxcausal.study.moments import Floats, Positions
+from cvxcausal.problems.inputs import Array, Index
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,8 +22,8 @@ class Source:
     """
 
     data: pd.DataFrame
-    kept: Positions | None
-    sampling: Floats
+    kept: Index | None
+    sampling: Array
 
     @classmethod
     def read(cls, data: Any, sampling_weights: Any, role: str = "sampling_weights") -> "Source":
@@ -50,16 +50,16 @@ class Source:
         """Keep the study's rows of a Series or DataFrame that is in the frame's order."""
         return labelled if self.kept is None else labelled.iloc[self.kept]
 
-    def labels(self, rows: Positions) -> pd.Index:
+    def labels(self, rows: Index) -> pd.Index:
         return self.data.index[self._in_frame(rows)]
 
-    def spread(self, values: Any, rows: Positions, fill: float) -> Any:
+    def spread(self, values: Any, rows: Index, fill: float) -> Any:
         """Put the values of `rows` in the frame's order, with `fill` on the other rows."""
         full = np.full((len(self.data), *values.shape[1:]), fill, dtype=values.dtype)
         full[self._in_frame(rows)] = values
         return full
 
-    def _in_frame(self, rows: Positions) -> Positions:
+    def _in_frame(self, rows: Index) -> Index:
         return rows if self.kept is None else self.kept[rows]
 
 

@@ -8,8 +8,9 @@ import numpy as np
 import pandas as pd
 
 from cvxcausal.columns import level_text
+from cvxcausal.problems.inputs import Array
 from cvxcausal.study.goals import PopulationGoals
-from cvxcausal.study.moments import Floats, Moments, moments, pool
+from cvxcausal.study.moments import Moments, moments, pool
 from cvxcausal.study.sample import Sample
 
 
@@ -17,21 +18,21 @@ class _Group(NamedTuple):
     """The matrices that hold a group's rows, their weights, and their moments together."""
 
     name: str
-    blocks: list[Floats]
-    weights: list[Floats]
+    blocks: list[Array]
+    weights: list[Array]
     moments: Moments
 
 
 def balance_table(
     sample: Sample,
-    weights: Floats,
+    weights: Array,
     population: PopulationGoals | None,
     cohorts: Sequence[int],
     ks: bool,
 ) -> pd.DataFrame:
     """Compare the groups under the sampling weights and under `weights`."""
     stages = {"before": sample.sampling, "after": weights}
-    columns: dict[str, dict[str, Floats]] = {}
+    columns: dict[str, dict[str, Array]] = {}
     pairs = _pairs(sample)
     compared = {}
     for stage, stage_weights in stages.items():
@@ -57,7 +58,7 @@ def balance_table(
     return pd.DataFrame({**table, "sd": sample.scale, "sd_of": sample.scale_sources}, labels)
 
 
-def imbalance(sample: Sample, weights: Floats, population: PopulationGoals | None) -> Floats:
+def imbalance(sample: Sample, weights: Array, population: PopulationGoals | None) -> Array:
     """Give each term's SMD or correlation, in the cohort where it is largest."""
     if sample.design.kind == "continuous":
         return _largest([_correlations(sample, weights, [c]) for c in sample.cohorts])
@@ -67,7 +68,7 @@ def imbalance(sample: Sample, weights: Floats, population: PopulationGoals | Non
 
 
 def _groups(
-    sample: Sample, weights: Floats, population: PopulationGoals | None, cohorts: Sequence[int]
+    sample: Sample, weights: Array, population: PopulationGoals | None, cohorts: Sequence[int]
 ) -> list[_Group]:
     groups = []
     for arm in sample.arms:
@@ -97,26 +98,26 @@ def _pairs(sample: Sample) -> list[tuple[int, int]]:
     return [(later, earlier) for earlier, later in itertools.combinations(sample.arms, 2)]
 
 
-def _largest(candidates: list[Floats]) -> Floats:
+def _largest(candidates: list[Array]) -> Array:
     """Pick, for each term, the value of largest magnitude."""
     stacked = np.array(candidates)
     return np.take_along_axis(stacked, np.abs(stacked).argmax(axis=0)[None], axis=0)[0]
 
 
-def _differences(groups: list[_Group], pairs: list[tuple[int, int]]) -> Floats:
+def _differences(groups: list[_Group], pairs: list[tuple[int, int]]) -> Array:
     return _largest([groups[a].moments.mean - groups[b].moments.mean for a, b in pairs])
 
 
 def _variance_ratios(
     groups: list[_Group], pairs: list[tuple[int, int]], two_valued: np.ndarray
-) -> Floats:
+) -> Array:
     with np.errstate(divide="ignore", invalid="ignore"):
         logs = [np.log(group.moments.variance(two_valued)) for group in groups]
         ratios = np.exp(_largest([logs[a] - logs[b] for a, b in pairs]))
     return np.where(two_valued, np.nan, ratios)
 
 
-def _ks(sample: Sample, stages: list[list[_Group]], pairs: list[tuple[int, int]]) -> Floats:
+def _ks(sample: Sample, stages: list[list[_Group]], pairs: list[tuple[int, int]]) -> Array:
     """Give the largest gap between distribution functions, sorting each term only once."""
     gaps = np.full((len(stages), len(sample.terms.names)), np.nan)
     if not all(group.blocks for group in stages[0]):
@@ -146,7 +147,7 @@ def _ks(sample: Sample, stages: list[list[_Group]], pairs: list[tuple[int, int]]
     return gaps
 
 
-def _correlations(sample: Sample, weights: Floats, cohorts: Sequence[int]) -> Floats:
+def _correlations(sample: Sample, weights: Array, cohorts: Sequence[int]) -> Array:
     """Give the covariance with the treatment within cohorts, over the SDs before weighting."""
     covariance, total = np.zeros(len(sample.terms.names)), 0.0
     for cohort in cohorts:

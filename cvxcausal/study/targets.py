@@ -13,8 +13,9 @@ from cvxcausal.columns import Factor, as_names, get_column, level_text, suggesti
 from cvxcausal.columns.memory import check_size
 from cvxcausal.columns.text import check_spellings
 from cvxcausal.errors import InputError
+from cvxcausal.problems.inputs import Array
 from cvxcausal.study.goals import PopulationGoals
-from cvxcausal.study.moments import Floats, moments
+from cvxcausal.study.moments import moments
 from cvxcausal.study.source import Source
 from cvxcausal.study.terms import Expansion, Terms, build_terms, materialise
 from cvxcausal.study.variables import Reader, Recipe
@@ -24,7 +25,7 @@ _SHARE_ROUNDING = 1e-8
 
 def mapped_targets(
     source: Source, targets: Mapping[Any, Any] | pd.Series, expansion: Expansion
-) -> tuple[Terms, Floats, PopulationGoals]:
+) -> tuple[Terms, Array, PopulationGoals]:
     """Read ``{"age": 41.2, "sex=F": 0.51}`` or ``{"sex": {"F": 0.51}}``."""
     reader = Reader(source, np.arange(len(source)), as_names(expansion.categorical), None, None)
     recipes, means = [], []
@@ -48,7 +49,7 @@ def mapped_targets(
 
 def frame_targets(
     source: Source, population: Source, expansion: Expansion
-) -> tuple[Terms, Floats, PopulationGoals]:
+) -> tuple[Terms, Array, PopulationGoals]:
     """Build the terms of both frames at once, so that they share levels, knots and cuts."""
     if expansion.covariates is None:
         expansion = replace(expansion, covariates=list(population.data.columns))

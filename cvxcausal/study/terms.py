@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from cvxcausal.columns import as_names, get_column, suggestion
 from cvxcausal.columns.memory import check_size
 from cvxcausal.errors import InputError
-from cvxcausal.study.moments import Floats, Positions
+from cvxcausal.problems.inputs import Array, Index
 from cvxcausal.study.source import Source, choice, whole_number
 from cvxcausal.study.variables import Reader, Recipe, Variable, is_two_valued, product
 
@@ -51,12 +51,12 @@ class Terms:
 
 def build_terms(
     source: Source,
-    rows: Positions,
+    rows: Index,
     edges: Sequence[int],
     expansion: Expansion,
     treatment: Hashable | None = None,
-    population: Floats | None = None,
-) -> tuple[Terms, list[Floats]]:
+    population: Array | None = None,
+) -> tuple[Terms, list[Array]]:
     """Build the terms of `rows`, as one matrix for each run between `edges`.
 
     Quantiles are those under the weights `population`.
@@ -92,7 +92,7 @@ def build_terms(
 
 def materialise(
     recipes: Sequence[Recipe], edges: Sequence[int], plain: Mapping[Hashable, bool] | None = None
-) -> tuple[Terms, list[Floats]]:
+) -> tuple[Terms, list[Array]]:
     """Compute the recipes a column at a time, into matrices that a solver need not copy."""
     names = tuple(recipe.name for recipe in recipes)
     repeated = [name for name, count in Counter(names).items() if count > 1]
@@ -126,7 +126,7 @@ def _higher_terms(
     expansion: Expansion,
     n_rows: int,
     n_first: int,
-    population: Floats | None,
+    population: Array | None,
 ) -> list[Recipe]:
     numbers = {v.recipes[0].name: v for v in variables if v.numeric}
     degrees = {
@@ -191,7 +191,7 @@ def _shares(given: Any) -> list[float]:
     return np.array(shares, dtype=np.float64).tolist()
 
 
-def _near_zero(recipe: Recipe, values: Floats, degree: int) -> Recipe:
+def _near_zero(recipe: Recipe, values: Array, degree: int) -> Recipe:
     """Subtract a round number from a column such as a timestamp, before it is multiplied.
 
     Under exact balance that changes no weight, and the term's name shows it.

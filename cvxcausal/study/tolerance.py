@@ -8,12 +8,11 @@ import pandas as pd
 
 from cvxcausal.columns import suggestion
 from cvxcausal.errors import InputError
-from cvxcausal.problems.inputs import as_tolerance
-from cvxcausal.study.moments import Floats
+from cvxcausal.problems.inputs import Array, as_tolerance
 from cvxcausal.study.terms import Terms
 
 
-def term_tolerances(tolerance: Any, terms: Terms) -> Floats:
+def term_tolerances(tolerance: Any, terms: Terms) -> Array:
     """Read a number, or a sequence or mapping with entries for terms or covariates.
 
     A term's own entry comes first, then the least of its covariates' entries. Unlisted means 0.

@@ -9,7 +9,7 @@ import pandas as pd
 
 from cvxcausal.columns import level_text, read_factor
 from cvxcausal.errors import InputError
-from cvxcausal.study.moments import Floats, Positions
+from cvxcausal.problems.inputs import Array, Index
 from cvxcausal.study.sample import Sample
 from cvxcausal.study.source import Source
 
@@ -22,8 +22,8 @@ class Units:
     `corrected` multiplies a stratum's variance by G / (G - 1).
     """
 
-    of_row: Positions | None
-    counts: Positions
+    of_row: Index | None
+    counts: Index
     corrected: bool
     description: str = ""
 
@@ -60,7 +60,7 @@ class Units:
                 description += " (an id that recurs in another stratum is another cluster)"
         return cls(of_row, counts, True, description)
 
-    def variance(self, rows: slice, influence: Floats) -> Floats:
+    def variance(self, rows: slice, influence: Array) -> Array:
         """Add up the influence of `rows`, which has a line for each contrast."""
         factors = self.counts / (self.counts - self.corrected)
         if self.of_row is None:
@@ -74,8 +74,8 @@ class Units:
         """Say whether `rows` are all one unit."""
         return rows.stop - rows.start == 1 if self.of_row is None else not np.ptp(self.of_row[rows])
 
-    def draw(self, generator: np.random.Generator) -> Positions:
-        """Count each row's draws. Rao and Wu's G - 1 of a stratum's G units give unbiased variance."""
+    def draw(self, generator: np.random.Generator) -> Index:
+        """Count each row's draws: G - 1 of a stratum's G units, as Rao and Wu advise."""
         stops = self.counts.cumsum()
         if len(stops) == 1:
             drawn = generator.integers(stops[0], size=stops[0] - 1)
@@ -86,13 +86,13 @@ class Units:
         return times if self.of_row is None else times[self.of_row]
 
     @cached_property
-    def inflation(self) -> Floats:
+    def inflation(self) -> Array:
         """What makes up for the unit that each stratum does not draw, by row or for all rows."""
         if len(self.counts) == 1 or self.of_row is None:
             return np.ones(1)
         return (self.counts / (self.counts - 1)).repeat(self.counts)[self.of_row]
 
-    def resample(self, sample: Sample, times: Positions) -> Sample:
+    def resample(self, sample: Sample, times: Index) -> Sample:
         """Repeat each row as often as it was drawn."""
         positions = np.arange(len(times)).repeat(times)
         replicate = sample.take(positions)

@@ -10,7 +10,7 @@ import numpy as np
 from cvxcausal.columns import Column, Factor, Numeric, level_text, read_column
 from cvxcausal.columns.values import DROP_OR_FILL
 from cvxcausal.errors import InputError
-from cvxcausal.study.moments import Floats, Positions
+from cvxcausal.problems.inputs import Array, Index
 from cvxcausal.study.source import Source
 
 MISSING_LEVEL = "(missing)"
@@ -43,7 +43,7 @@ class Reader:
     def __init__(
         self,
         source: Source,
-        rows: Positions,
+        rows: Index,
         categorical: Collection[Hashable],
         fill_missing: bool | None,
         treatment: Hashable | None,
@@ -81,7 +81,7 @@ class Reader:
             ]
         )
 
-    def number(self, name: str, sources: tuple[str, ...], values: Floats) -> Variable:
+    def number(self, name: str, sources: tuple[str, ...], values: Array) -> Variable:
         return Variable([Recipe(name, sources, partial(values.__getitem__, self.rows))], True)
 
     def _fill(self, column: Column) -> Column:
@@ -110,7 +110,7 @@ def product(recipes: Sequence[Recipe]) -> Recipe:
     )
 
 
-def is_two_valued(values: Floats) -> bool:
+def is_two_valued(values: Array) -> bool:
     """Say whether a column has at most two distinct values."""
     for part in (values[:32], values):
         others = part[part != part[0]]

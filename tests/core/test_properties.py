@@ -33,7 +33,7 @@ def test_planted_optima_are_recovered(seed, kind, n_rows, bounded, loose):
     theta = rng.standard_normal(6) * (rng.random(6) < 0.7) / sd
     score = (features - features.mean(axis=0)) @ theta
     ratio = LINKS[kind](0.9 * score / max(np.abs(score).max(), 1e-9))
-    limits = np.quantile(ratio, [0.1, 0.9]) + [-1e-3, 1e-3]
+    limits = np.quantile(ratio, [0.1, 0.9]) + np.array([-1e-3, 1e-3])
     ratio = ratio.clip(*limits) if bounded else ratio
     weights = base * ratio / (base @ ratio)
     tolerance = loose * rng.uniform(0, 0.1, 6) * sd

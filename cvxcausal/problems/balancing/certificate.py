@@ -71,7 +71,7 @@ def audit(
     residuals, penalty, unsupported = {}, 0.0, 0.0
     if pose.terms is None:
         free = np.isinf(pose.tolerance)
-        offset = -np.where(free, 0.0, pose.tolerance) @ np.abs(multipliers)
+        offset = -float(np.where(free, 0.0, pose.tolerance) @ np.abs(multipliers))
         if free.any():
             unsupported = np.abs(multipliers * pose.scale)[free].max()
             multipliers = np.where(free, 0.0, multipliers)

@@ -40,12 +40,12 @@ class BalancingOracle(Oracle):
 
     def start(self, guess: Any = None) -> tuple[Array, float]:
         pose = self._pose
-        basis, radius, _, soft, _ = pose.coordinates
+        radius = pose.coordinates.radius
         x = np.zeros(1 + len(radius))
         if guess is not None:
             x = self._warm(guess)
         if pose.terms is None:
-            return x, radius @ np.abs(x[1:]) if len(soft) else 0.0
+            return x, float(radius @ np.abs(x[1:])) if len(pose.coordinates.soft) else 0.0
         gradient = x if guess is None else self.evaluate(x).gradient
         step = self.kink.step(x, gradient, np.eye(len(x)))
         return (x, np.inf) if step is None else (step.x, step.value)

@@ -12,12 +12,11 @@ from cvxcausal.problems.balancing.divergence import Link
 from cvxcausal.problems.conditioning import (
     SAFE_OFFSET,
     Coordinates,
-    Index,
     Moments,
     column_moments,
     condition,
 )
-from cvxcausal.problems.inputs import Array, Table
+from cvxcausal.problems.inputs import Array, Index, Table
 from cvxcausal.problems.terms import Expressed, Terms, scatter
 
 
@@ -92,10 +91,6 @@ class Pose:
             moments=on_face._replace(spread=self.moments.spread),
             faces=(*self.faces, Face(direction, rows[~keep])),
         )
-
-    def with_tolerance(self, tolerance: Array) -> "Pose":
-        """The same data under another tolerance."""
-        return replace(self, tolerance=tolerance)
 
     def gather(self, values: Array) -> Array:
         """The entries of a per-row vector that are in play."""

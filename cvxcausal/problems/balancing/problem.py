@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, Self
 
 import cvxpy as cp
@@ -10,12 +11,12 @@ import pandas as pd
 
 from cvxcausal.errors import InputError
 from cvxcausal.problems.balancing import faces, multipliers, programs, resamples
-from cvxcausal.problems.balancing.certificate import audit, scores_of
+from cvxcausal.problems.balancing.certificate import audit
 from cvxcausal.problems.balancing.divergence import Divergence, Link
 from cvxcausal.problems.balancing.oracle import BalancingOracle
 from cvxcausal.problems.balancing.pose import Pose
+from cvxcausal.problems.balancing.solution import assemble, dual_point
 from cvxcausal.problems.base import Answer, Magnify, Problem, Program
-from cvxcausal.problems.checked import solve_checked
 from cvxcausal.problems.conditioning import column_moments
 from cvxcausal.problems.infeasibility import Feasibility
 from cvxcausal.problems.inputs import (
@@ -24,12 +25,10 @@ from cvxcausal.problems.inputs import (
     as_shares,
     as_tolerance,
     as_vector,
-    label_of,
-    labelled,
     read_only,
     require,
 )
-from cvxcausal.problems.results import Certificate, Solution, Stats, frozen_duals
+from cvxcausal.problems.results import Certificate, Solution, Stats
 from cvxcausal.problems.terms import Terms, scatter
 
 
@@ -161,7 +160,7 @@ class Balancing(Problem):
     def with_tolerance(self, tolerance: Any) -> Self:
         """The same problem with another tolerance, without reading the data again."""
         tolerance = as_tolerance(tolerance, len(self.target), self._pose.table.columns)
-        return self._posed(self._pose.with_tolerance(tolerance))
+        return self._posed(replace(self._pose, tolerance=tolerance))
 
     def refusal(self, route: str) -> str | None:
         if self.terms is not None and route == "dual":
@@ -236,84 +235,11 @@ class Balancing(Problem):
             problem = self.presolved()
             while (narrower := problem.narrowed(weights)) is not None:
                 problem = narrower
-            theta, prices = problem._dual_point(Answer(weights, multipliers))
+            theta, prices = dual_point(problem._pose, Answer(weights, multipliers))
             return audit(problem._pose, weights, theta, accuracy, None, prices)[0]
 
-    def _dual_point(self, answer: Answer) -> tuple[Array, Array | None]:
-        """An answer's multipliers and row prices, found afresh where it has none."""
-        pose, theta, prices = self._pose, answer.multipliers, answer.duals.get("row_prices")
-        if pose.terms is not None and pose.terms.on_weights:
-            if prices is None:
-                program = self.primal()
-                if not np.isfinite(solve_checked(program.cvxpy).error):
-                    return np.zeros(len(pose.target)), np.zeros(len(pose.base))
-                solved = program.answer()
-                theta = solved.multipliers if theta is None else theta
-                prices = solved.duals["row_prices"]
-            prices = pose.gather(prices)
-        if theta is None:
-            theta = multipliers.inferred(pose, pose.gather(answer.weights))
-        return theta, prices
-
     def solution(self, answer: Answer, stats: Stats, accuracy: float) -> Solution:
-        pose, link = self._pose, self._pose.link
-        weights = _cleaned(answer.weights, self._base, link, accuracy)
-        theta, prices = self._dual_point(answer)
-        theta, unique = multipliers.canonical(pose, pose.gather(weights), theta)
-        certificate, nu = audit(pose, weights, theta, accuracy, answer.duals.get("total"), prices)
-
-        duals = {**answer.duals, "total": nu}
-        if link.has_low or link.has_high:
-            scores = nu + scores_of(pose, theta, prices)
-            duals["lower"] = pose.scatter((link.low_score - scores).clip(0))
-            duals["upper"] = pose.scatter((scores - link.high_score).clip(0))
-        for name in duals.keys() & {"lower", "upper", "row_prices"}:
-            duals[name] = labelled(duals[name], pose.table.rows, name)
-        theta = multipliers.off_the_faces(pose, theta, nu)
-        duals["balance"] = labelled(theta, pose.table.columns, "multipliers")
-        boundary = self._boundary_terms()
-        attained = not boundary or bool(np.isfinite(link.score(0.0)))
-        return Solution(
-            labelled(weights, pose.table.rows, "weights"),
-            duals["balance"],
-            frozen_duals(duals),
-            certificate,
-            stats,
-            multipliers_unique=unique,
-            dual_attained=attained,
-            boundary_terms=boundary,
-            notes=self._notes(unique, attained, boundary),
-        )
-
-    def _boundary_terms(self) -> tuple[Any, ...]:
-        if not self._pose.faces:
-            return ()
-        sizes = np.abs([face.direction for face in self._pose.faces]) * self._pose.moments.spread
-        names = self.names
-        return tuple(label_of(names, term) for term in np.flatnonzero((sizes > 1e-6).any(axis=0)))
-
-    def _notes(self, unique: bool, attained: bool, boundary: tuple[Any, ...]) -> tuple[str, ...]:
-        notes = []
-        if boundary:
-            count = sum(len(face.dropped) for face in self._pose.faces)
-            notes.append(
-                f"The target is on the boundary of the hull along {list(boundary)}, so {count:,} "
-                "rows get weight 0"
-                + ("." if attained else " and the dual optimum is not attained.")
-            )
-        elif not unique and self.terms is not None and self.tolerance.any():
-            notes.append("Terms are collinear, so the multipliers may not be unique.")
-        elif not unique:
-            notes.append(
-                "Terms are collinear, so the multipliers are not unique: these are the least in "
-                "norm on the standardised scale."
-            )
-        if self.terms is not None and not self.terms.on_weights and not self.tolerance.any():
-            notes.append(
-                "tolerance=0 balances every term exactly, so your terms on v.imbalance "
-                "change nothing. Pass tolerance=np.inf to leave the imbalance to them."
-            )
-        return tuple(notes)
+        return assemble(self._pose, self._base, self._names, answer, stats, accuracy)
 
     def _feasibility(self) -> Feasibility:
         pose, keep = self._pose, self._base > 0
@@ -347,16 +273,3 @@ class Balancing(Problem):
             return list(terms.express(weights=weights, imbalance=imbalance).constraints.values())
 
         return self._feasibility().check(explain, rules, by_row=terms.on_weights)
-
-
-def _cleaned(weights: Array, base: Array, link: Link, accuracy: float) -> Array:
-    """Restore the sum and the bounds, if that moves no more than rounding noise."""
-    total = weights.sum()
-    if 1e-14 < abs(total - 1) <= accuracy:
-        weights = weights / total
-    if link.has_high or link.low > 0 or (link.low > -np.inf and weights.min() < 0):
-        high = link.high * base if link.has_high else None
-        clipped = weights.clip(None if link.low == -np.inf else link.low * base, high)
-        if np.abs(clipped - weights).sum() <= accuracy:
-            return clipped
-    return weights

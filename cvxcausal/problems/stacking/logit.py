@@ -64,7 +64,7 @@ class LogitStacking(Stacking):
     ) -> None:
         if not (isinstance(clip, Real) and 1e-15 <= clip < 0.5):
             raise InputError(f"clip is {clip!r}. Pass a number from 1e-15 up to 0.5.")
-        self.clip = clip
+        self.clip: float = float(clip)
         super().__init__(predictions, treatment, sample_weights, constraints, penalty)
 
     def _logits(self, predictions: Array) -> Array:

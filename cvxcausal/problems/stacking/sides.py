@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from cvxcausal.problems.checked import solve_checked
-from cvxcausal.problems.inputs import Array
+from cvxcausal.problems.inputs import Array, Index
 from cvxcausal.problems.proximal import Kink, Step, square_root
 from cvxcausal.problems.terms import Expressed, Terms
 
@@ -23,7 +23,7 @@ class Balance:
     labels: pd.Index | None
 
     @property
-    def held(self) -> Array:
+    def held(self) -> Index:
         """The terms that have a finite tolerance."""
         return np.flatnonzero(np.isfinite(self.tolerance))
 
