@@ -1,5 +1,6 @@
 import matplotlib.pyplot as plt
 import numpy as np
+import pandas as pd
 import pytest
 
 import cvxcausal as cc
@@ -69,8 +70,9 @@ def test_plots_draw_the_table():
     assert [line.get_ydata()[-1] for line in cc.plots.performance_profile(table).get_lines()] == [
         1
     ] * 3
+    assert [line.get_label() for line in lines] == ["$a$", "b, primal", "b, dual"]
     legend = cc.plots.time_accuracy(table).get_legend().get_texts()
-    assert [text.get_text() for text in legend] == ["$a$", "b, primal", "b, dual"]
+    assert [text.get_text() for text in legend] == ["$a$", "b", "primal", "dual"]
     assert not legend[0].get_parse_math()
     solution = cc.solve(problems[0])
     assert (
@@ -78,4 +80,66 @@ def test_plots_draw_the_table():
     )
     with pytest.raises(cc.InputError, match="trace"):
         cc.plots.convergence(cc.solve(problems[0], "clarabel"))
+    plt.close("all")
+
+
+def legend_of(ax):
+    return [text.get_text() for text in ax.get_legend().get_texts()]
+
+
+def test_runs_without_a_residual_lie_on_the_top_edge(small):
+    class Silent(cc.Solver):
+        def run(self, problem, form, accuracy):
+            return cc.Run(None, "gave up")
+
+    solvers = {"good": "newton", "hasty": ("newton", {"max_iter": 1}), "silent": Silent()}
+    ax = cc.plots.time_accuracy(cc.compare(cc.EntropyBalancing(*small), solvers))
+    ax.figure.canvas.draw()
+    marks = {line.get_label(): line for line in ax.get_lines() if len(line.get_xdata())}
+    heights = {
+        name: (marks[name].get_transform() - ax.transAxes).transform(marks[name].get_xydata())[0, 1]
+        for name in solvers
+    }
+    assert 0 < heights["good"] < heights["hasty"] < 0.95
+    assert heights["silent"] == pytest.approx(1)
+    assert [marks[name].get_markerfacecolor() == "none" for name in solvers] == [False, True, True]
+    assert legend_of(ax) == [*solvers, "refused"]
+    plt.close("all")
+
+
+def test_profiles_of_joined_tables_count_each_run_once_and_do_not_coincide(small):
+    problems = [cc.EntropyBalancing(*small)] * 2
+    tables = [cc.compare(problems, {name: "newton"}) for name in "ab"]
+    table = pd.concat(tables).assign(total_time=[1.0, 6.0, 4.0, 2.0])
+    first, second = cc.plots.performance_profile(table).get_lines()
+    assert list(first.get_xdata()[1:-1]) == [1, 3]
+    assert list(second.get_xdata()[1:-1]) == [1, 4]
+    assert first.get_ydata()[-1] == second.get_ydata()[-1] == 1
+    ends = [line.get_transform().transform(line.get_xydata())[-1, 1] for line in (first, second)]
+    assert 1 < ends[0] - ends[1] < 5
+    plt.close("all")
+
+
+def test_plots_survive_a_table_in_which_nothing_was_settled(small):
+    table = cc.compare(cc.EntropyBalancing(*small), [("newton", {"max_iter": 1})])
+    assert not table.certified.any()
+    for plot in (cc.plots.time_accuracy, cc.plots.performance_profile, cc.plots.convergence):
+        plot(table).figure.canvas.draw()
+    with pytest.raises(cc.InputError, match="certified"):
+        cc.plots.scaling(table)
+    plt.close("all")
+
+
+def test_traces_share_a_colour_by_solver_when_there_are_many(small):
+    table = cc.compare([cc.EntropyBalancing(*small)] * 4, {"a": "newton", "b": "newton"})
+    assert legend_of(cc.plots.convergence(table[:4])) == ["0: a", "1: a", "0: b", "1: b"]
+    ax = cc.plots.convergence(table)
+    assert legend_of(ax) == ["a", "b"]
+    assert len(ax.get_lines()) == 8
+    assert len({line.get_color() for line in ax.get_lines()}) == 2
+    assert ax.get_xscale() == "linear"
+
+    ax = cc.plots.convergence(table[:2].assign(trace=[(1.0, 0.0), tuple(0.99 ** np.arange(500))]))
+    assert ax.get_xscale() == "log"
+    assert [line.get_marker() for line in ax.get_lines()] == ["o", ""]
     plt.close("all")
