@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from cvxcausal.errors import InfeasibleError
-from cvxcausal.problems.inputs import Array, Index, label_of, labelled
+from cvxcausal.problems.inputs import Array, Index, label_of, labelled, term_name
 from cvxcausal.problems.reach import PROOF_MARGIN, Reach, Rules
 
 _MOST_NAMED = 8
@@ -110,7 +110,7 @@ class Feasibility:
             column = self.features[:, term]
             side, edge = ("low", column.min()) if lowest[place] > 0 else ("high", column.max())
             sentences.append(
-                f"No {self.unit} has {self._name(term)} as {side} as the target "
+                f"No {self.unit} has {term_name(self.names, term)} as {side} as the target "
                 f"{self.target[term]:.8g}; the {side}est is {edge:.8g}."
             )
         if len(beyond) > _MOST_NAMED:
@@ -121,7 +121,8 @@ class Feasibility:
         order = _by_size(direction)
         shares = direction / np.abs(direction).max()
         formula = " ".join(
-            f"{shares[place]:+.3g} {self._name(self._held[place])}" for place in order[:_MOST_NAMED]
+            f"{shares[place]:+.3g} * {term_name(self.names, self._held[place])}"
+            for place in order[:_MOST_NAMED]
         )
         if len(order) > _MOST_NAMED:
             formula += f" and {len(order) - _MOST_NAMED} smaller terms"
@@ -134,9 +135,6 @@ class Feasibility:
             f"The target is out of reach of these terms together: on every {self.unit}, "
             f"{formula} (in SDs) is above its value at the target."
         )
-
-    def _name(self, term: int) -> str:
-        return f"column {term}" if self.names is None else repr(label_of(self.names, term))
 
     def _error(
         self, direction: Array, reason: str, remedy: str, cause: str, least: float | None

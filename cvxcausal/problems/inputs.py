@@ -42,6 +42,11 @@ def label_of(labels: pd.Index | None, position: Any) -> Any:
     return int(position) if labels is None else labels[[position]].tolist()[0]
 
 
+def term_name(labels: pd.Index | None, position: int) -> str:
+    """What a message calls a term."""
+    return f"column {position}" if labels is None else repr(label_of(labels, position))
+
+
 def _floats(values: Any, name: str) -> Array:
     if isinstance(values, np.ma.MaskedArray):
         values = np.ma.filled(values.astype(float), np.nan)

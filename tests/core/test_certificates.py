@@ -124,3 +124,14 @@ def test_solutions_are_immutable_labelled_and_pickle(lalonde):
     with pytest.raises(TypeError):
         solution.duals["total"] = 0
     assert repr(pickle.loads(pickle.dumps(solution))) == repr(solution)
+
+
+@pytest.mark.parametrize(("negative", "ok"), [(-1e-13, True), (-1e-4, False)])
+def test_a_negative_weight_is_judged_by_its_size(negative, ok):
+    features = np.array([[0.0], [1.0], [2.0], [400.0]])
+    problem = cc.EntropyBalancing(features, [0.5])
+    weights = cc.solve(problem).weights + np.array([-negative, 0, 0, negative])
+    certificate = problem.certify(weights)
+    assert weights.min() < 0
+    assert np.isfinite(certificate.duality_gap)
+    assert certificate.ok == ok == ("bounds" not in certificate.failures)

@@ -44,7 +44,7 @@ def _tally(
         scores += shift if row_prices is None else shift + row_prices[rows]
         conjugate, ratio = pose.link.conjugate(scores)
         implied = base * ratio
-        divergence = base @ pose.link.divergence.value(weight / base)
+        divergence = base @ pose.link.value(weight / base)
         totals = weight.sum(), divergence, base @ conjugate, implied.sum()
         return np.concatenate(
             [column_sums(weight, block), totals, [np.abs(weight - implied).sum()]]
@@ -100,7 +100,7 @@ def audit(
         "balance": ((np.abs(imbalance) - pose.tolerance) / pose.scale).max(initial=0.0),
         "joint balance": np.abs(whitened).max(initial=0.0),
         "total": abs(total - 1),
-        "bounds": max(link.low - ratio.min(), ratio.max() - link.high if link.has_high else 0, 0),
+        "bounds": max(link.low - ratio.min(), ratio.max() - link.high, 0),
         "stationarity": max(tally.stationarity + stray, unsupported),
         **residuals,
     }

@@ -19,13 +19,15 @@ class Divergence(ABC):
 
     Attributes
     ----------
-    least_ratio : float
-        The lower end of ``f``'s domain: 0, or ``-inf`` if weights may be negative.
+    least_ratio, greatest_ratio : float
+        The ends of ``f``'s domain: by default 0 and ``inf``. The first is ``-inf`` if weights may
+        be negative.
     exponential : bool
         Whether the conjugate is ``exp(s) - 1``, which gives ``nu`` in closed form.
     """
 
     least_ratio = 0.0
+    greatest_ratio = np.inf
     exponential = False
 
     @abstractmethod
@@ -54,8 +56,10 @@ class Link:
 
     def __init__(self, divergence: Divergence, bounds: Any) -> None:
         self.divergence = divergence
-        self.low, self.high = _read_bounds(bounds, divergence.least_ratio)
-        self.has_low, self.has_high = self.low > divergence.least_ratio, self.high < np.inf
+        low, high = _read_bounds(bounds)
+        least, greatest = divergence.least_ratio, divergence.greatest_ratio
+        self.low, self.high = max(low, least), min(high, greatest)
+        self.has_low, self.has_high = low > least, high < greatest
         self.is_softmax = divergence.exponential and not (self.has_low or self.has_high)
         self.low_score, self.high_score = -np.inf, np.inf
         if not self.is_softmax:
@@ -65,6 +69,11 @@ class Link:
         """The score that gives a ratio."""
         with np.errstate(divide="ignore"):
             return float(self.divergence.derivative(np.array([ratio]))[0])
+
+    def value(self, ratio: Array) -> Array:
+        """The divergence at the nearest ratio in its domain."""
+        ratio = np.maximum(ratio, self.divergence.least_ratio)
+        return self.divergence.value(np.minimum(ratio, self.divergence.greatest_ratio, out=ratio))
 
     def conjugate(self, score: Array) -> tuple[Array, Array]:
         """The bounded divergence's conjugate, which is linear past a bound, and the ratio."""
@@ -93,7 +102,7 @@ class Link:
 
         even = self.score(1 / base.sum())
         low, high = even - score[top], even - score.min()
-        if self.low >= 0 and not self.has_high:
+        if self.low >= 0 and self.high == np.inf:
             high = min(high, self.score(1 / base[top]) - score[top])
         if not excess(low) < 0 < excess(high):
             return min(low, high, key=lambda nu: abs(excess(nu)))
@@ -103,13 +112,12 @@ class Link:
         """The ratio's derivative in the score: zero at a bound, or within `margin` of one."""
         if self.is_softmax:
             return np.exp(score)
-        inside = (score > self.low_score + margin) & (
-            score < self.high_score - margin * self.has_high
-        )
+        ceiling = self.high_score - margin * self.has_high
+        inside = (score > self.low_score + margin) & (score < ceiling)
         return self.divergence.conjugate(np.where(inside, score, 0.0))[2] * inside
 
 
-def _read_bounds(bounds: Any, least_ratio: float) -> tuple[float, float]:
+def _read_bounds(bounds: Any) -> tuple[float, float]:
     if bounds is None:
         return 0.0, np.inf
     try:
@@ -122,4 +130,4 @@ def _read_bounds(bounds: Any, least_ratio: float) -> tuple[float, float]:
             f"bounds={bounds!r} limit weight / base weight, whose mean is 1. "
             "Pass (low, high) with low <= 1 <= high and low < high, such as (0.2, 5)."
         )
-    return max(low, least_ratio), high
+    return low, high

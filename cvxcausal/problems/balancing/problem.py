@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, Self
 
 import cvxpy as cp
@@ -144,7 +145,7 @@ class Balancing(Problem):
         """The SD in which each term's imbalance is reported."""
         return self._pose.scale
 
-    @property
+    @cached_property
     def names(self) -> pd.Index | None:
         """The terms' names, if they have any."""
         return None if self._names is None else pd.Index(self._names, tupleize_cols=False)
@@ -239,7 +240,7 @@ class Balancing(Problem):
             return audit(problem._pose, weights, theta, accuracy, None, prices)[0]
 
     def solution(self, answer: Answer, stats: Stats, accuracy: float) -> Solution:
-        return assemble(self._pose, self._base, self._names, answer, stats, accuracy)
+        return assemble(self._pose, self._base, self.names, answer, stats, accuracy)
 
     def _feasibility(self) -> Feasibility:
         pose, keep = self._pose, self._base > 0

@@ -1,7 +1,5 @@
 """From a solver's answer to a labelled, certified solution of a balancing problem."""
 
-from typing import Any
-
 import numpy as np
 import pandas as pd
 
@@ -11,7 +9,7 @@ from cvxcausal.problems.balancing.divergence import Link
 from cvxcausal.problems.balancing.pose import Pose
 from cvxcausal.problems.base import Answer
 from cvxcausal.problems.checked import solve_checked
-from cvxcausal.problems.inputs import Array, label_of, labelled
+from cvxcausal.problems.inputs import Array, label_of, labelled, term_name
 from cvxcausal.problems.results import Solution, Stats, frozen_duals
 
 
@@ -33,7 +31,7 @@ def dual_point(pose: Pose, answer: Answer) -> tuple[Array, Array | None]:
 
 
 def assemble(
-    pose: Pose, base: Array, names: Any, answer: Answer, stats: Stats, accuracy: float
+    pose: Pose, base: Array, names: pd.Index | None, answer: Answer, stats: Stats, accuracy: float
 ) -> Solution:
     """Clean, certify and label an answer. `base` covers all the user's rows."""
     link = pose.link
@@ -51,7 +49,7 @@ def assemble(
         duals[name] = labelled(duals[name], pose.table.rows, name)
     theta = multipliers.off_the_faces(pose, theta, nu)
     duals["balance"] = labelled(theta, pose.table.columns, "multipliers")
-    boundary = _boundary_terms(pose, names)
+    boundary = _boundary_terms(pose)
     attained = not boundary or bool(np.isfinite(link.score(0.0)))
     return Solution(
         labelled(weights, pose.table.rows, "weights"),
@@ -61,8 +59,8 @@ def assemble(
         stats,
         multipliers_unique=unique,
         dual_attained=attained,
-        boundary_terms=boundary,
-        notes=_notes(pose, unique, attained, boundary),
+        boundary_terms=tuple(label_of(names, term) for term in boundary),
+        notes=_notes(pose, names, unique, attained, boundary),
     )
 
 
@@ -71,30 +69,32 @@ def _cleaned(weights: Array, base: Array, link: Link, accuracy: float) -> Array:
     total = weights.sum()
     if 1e-14 < abs(total - 1) <= accuracy:
         weights = weights / total
-    if link.has_high or link.low > 0 or (link.low > -np.inf and weights.min() < 0):
+    if link.high < np.inf or link.low > 0 or (link.low > -np.inf and weights.min() < 0):
         clipped = weights if link.low == -np.inf else np.maximum(weights, link.low * base)
-        clipped = np.minimum(clipped, link.high * base) if link.has_high else clipped
+        clipped = np.minimum(clipped, link.high * base) if link.high < np.inf else clipped
         if np.abs(clipped - weights).sum() <= accuracy:
             return clipped
     return weights
 
 
-def _boundary_terms(pose: Pose, names: Any) -> tuple[Any, ...]:
+def _boundary_terms(pose: Pose) -> list[int]:
     if not pose.faces:
-        return ()
+        return []
     sizes = np.abs([face.direction for face in pose.faces]) * pose.moments.spread
-    names = None if names is None else pd.Index(names, tupleize_cols=False)
-    return tuple(label_of(names, term) for term in np.flatnonzero((sizes > 1e-6).any(axis=0)))
+    return np.flatnonzero((sizes > 1e-6).any(axis=0)).tolist()
 
 
-def _notes(pose: Pose, unique: bool, attained: bool, boundary: tuple[Any, ...]) -> tuple[str, ...]:
+def _notes(
+    pose: Pose, names: pd.Index | None, unique: bool, attained: bool, boundary: list[int]
+) -> tuple[str, ...]:
     notes = []
     if boundary:
         count = sum(len(face.dropped) for face in pose.faces)
         ending = "." if attained else " and the dual optimum is not attained."
+        terms = ", ".join(term_name(names, term) for term in boundary)
+        rows = "1 row gets" if count == 1 else f"{count:,} rows get"
         notes.append(
-            f"The target is on the boundary of the hull along {list(boundary)}, so {count:,} "
-            f"rows get weight 0{ending}"
+            f"The target is on the boundary of the hull along {terms}, so {rows} weight 0{ending}"
         )
     elif not unique and pose.terms is not None and pose.tolerance.any():
         notes.append("Terms are collinear, so the multipliers may not be unique.")
