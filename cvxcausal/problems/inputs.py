@@ -31,7 +31,7 @@ def read_only(values: Array) -> Array:
     return view
 
 
-def labelled(values: Array, labels: pd.Index | None, name: str) -> Any:
+def labelled(values: Array, labels: pd.Index | None, name: Any) -> Any:
     """`values`, read-only, as a Series if there are labels."""
     values = read_only(values)
     return values if labels is None else pd.Series(values, index=labels, name=name, copy=False)

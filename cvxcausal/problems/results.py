@@ -2,14 +2,28 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import pandas as pd
 
-from cvxcausal.problems.inputs import read_only
+from cvxcausal.problems.inputs import labelled, read_only
 
 Value = TypeVar("Value")
+
+
+def _fresh(value: Any) -> Any:
+    """A new read-only view. ``series *= 2`` swaps a Series' data, so none is handed out twice."""
+    if isinstance(value, pd.Series):
+        return labelled(value.to_numpy(), value.index, value.name)
+    return read_only(value) if isinstance(value, np.ndarray) else value
+
+
+class _FreshViews:
+    if not TYPE_CHECKING:  # a type checker would take it to allow any attribute
+
+        def __getattribute__(self, name: str) -> Any:
+            return _fresh(object.__getattribute__(self, name))
 
 
 class FrozenMapping(Mapping[str, Value]):
@@ -19,7 +33,7 @@ class FrozenMapping(Mapping[str, Value]):
         self._items = dict(items)
 
     def __getitem__(self, key: str) -> Value:
-        return self._items[key]
+        return _fresh(self._items[key])
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._items)
@@ -35,15 +49,14 @@ def frozen_duals(duals: Mapping[str, Any]) -> FrozenMapping[Any]:
     """Named multipliers as floats and read-only arrays."""
 
     def frozen(value: Any) -> Any:
-        if isinstance(value, np.ndarray) and value.ndim:
-            return read_only(value)
-        return float(value) if isinstance(value, np.ndarray | np.floating) else value
+        is_number = isinstance(value, np.ndarray | np.floating) and not value.ndim
+        return float(value) if is_number else value
 
     return FrozenMapping({name: frozen(value) for name, value in duals.items()})
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Certificate:
+class Certificate(_FreshViews):
     """How far weights are from feasible and optimal, measured in NumPy on the original data.
 
     Attributes
@@ -151,7 +164,7 @@ class Stats:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Solution:
+class Solution(_FreshViews):
     """Weights, multipliers and the certificate that vouches for them.
 
     Attributes

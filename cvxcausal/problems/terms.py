@@ -9,6 +9,7 @@ import numpy as np
 from scipy import sparse
 
 from cvxcausal.errors import InputError
+from cvxcausal.problems.snapshot import snapshot
 
 #: Names under which problems report their own multipliers.
 RESERVED = frozenset(
@@ -68,7 +69,8 @@ class Terms:
                     f"{name} must be a function of the variables, not a {type(term).__name__}. "
                     f"Write {name}=lambda v: ..., using v.weights or v.imbalance."
                 )
-        self._constraints, self._penalty, self._constants = constraints, penalty, constants
+        self._constraints, self._penalty = snapshot(constraints), snapshot(penalty)
+        self._constants = constants
         variables = {name: cp.Variable(size, name=name) for name, size in sizes.items()}
         trial = self.express(**variables)
         _require_convex(trial)

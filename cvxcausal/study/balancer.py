@@ -217,16 +217,17 @@ class Balancer(Method):
     ) -> InfeasibleError:
         message = f"No weights balance {sample.design.cell_name(*cell)}. {error.reason}"
         least = None if self.constraints is not None else self._min_tolerance(sample)
+        other = "widen the bounds" if error.cause == "bounds" else "drop or coarsen those terms"
         if error.cause == "constraints":
             message += " Without your constraints there is a solution, so relax them."
+        elif self.constraints is not None:
+            message += f" Raise the tolerance, or {other}."
+        elif least is None:
+            message += f" No tolerance helps, because it never frees the means, so {other}."
         else:
-            other = "widen the bounds" if error.cause == "bounds" else "drop or coarsen those terms"
             unit = "correlation" if isinstance(self.goals, DoseGoals) else "SMD"
             message += (
-                f" Raise the tolerance, or {other}."
-                if least is None
-                else f" Pass tolerance={least:g}, the smallest {unit} that every term can meet, "
-                f"or {other}."
+                f" Pass tolerance={least:g}, the smallest {unit} limit that solves, or {other}."
             )
         direction = error.direction
         if direction is not None:

@@ -63,10 +63,8 @@ class Estimator:
 
     def means(self, sample: Sample, fitted: Fitted) -> Means:
         summands = self._summands(sample, fitted)
-        totals, table = (
-            np.empty(len(sample.cohorts)),
-            np.empty((len(sample.cohorts), len(summands))),
-        )
+        totals = np.empty(len(sample.cohorts))
+        table = np.empty((len(totals), len(summands)))
         for cohort in sample.cohorts:
             rows = sample.cohort(cohort)
             totals[cohort] = total = fitted.population[rows].sum()
@@ -100,12 +98,39 @@ class Estimator:
 
         Without a `method`, the weights are taken as known.
         """
+        lines = self._with_known_predictions(sample, fitted, means, method)
+        if self.model is not None and self.model.is_linear:
+            lines = self._with_coefficients(sample, fitted, means, lines)
+        for (rows, influence), line_means in zip(lines, means.table, strict=True):
+            yield rows, self._on_contrasts(line_means, influence)
+
+    def _with_coefficients(
+        self, sample: Sample, fitted: Fitted, means: Means, lines: Iterator[tuple[slice, Array]]
+    ) -> Iterator[tuple[slice, Array]]:
+        """Add what reaches the means through the outcome model, which all cohorts' rows fit."""
+        parts = {
+            k: self.model.coefficient_influence(sample, fitted.weights, fitted.population, summand)
+            for k, summand in enumerate(means.summands)
+            if summand.predicted is not None
+        }
+        for line, (rows, known) in enumerate(lines):
+            cohorts = slice(line - 1, line) if line else slice(None)
+            influence = np.zeros((len(known), len(fitted.weights)))
+            influence[:, rows] = known
+            for k, (on_coefficients, imbalance) in parts.items():
+                slopes = imbalance[cohorts].sum(axis=0) / means.totals[cohorts].sum()
+                influence[k] += on_coefficients @ slopes
+            yield slice(None), influence
+
+    def _with_known_predictions(
+        self, sample: Sample, fitted: Fitted, means: Means, method: Method | None
+    ) -> Iterator[tuple[slice, Array]]:
         by_cohort = [
             self._on_means(sample, fitted, cohort, means.summands, method)
             for cohort in sample.cohorts
         ]
         if not self.design.by:
-            yield slice(None), self._on_contrasts(means.table[0], by_cohort[0])
+            yield slice(None), by_cohort[0]
             return
         pooled = np.empty((len(means.summands), len(fitted.weights)))
         for cohort, influence in enumerate(by_cohort):
@@ -117,9 +142,8 @@ class Estimator:
                 if method is None and summand.predicted is None:
                     mass = fitted.weights[rows] * (sample.arm_of_row[rows] == summand.arm)
                 pooled[k, rows] = means.totals[cohort] * influence[k] + gaps[k] * mass
-        yield slice(None), self._on_contrasts(means.table[0], pooled / means.totals.sum())
-        for cohort, influence in enumerate(by_cohort):
-            yield sample.cohort(cohort), self._on_contrasts(means.table[cohort + 1], influence)
+        yield slice(None), pooled / means.totals.sum()
+        yield from zip(map(sample.cohort, sample.cohorts), by_cohort, strict=True)
 
     @property
     def _compared(self) -> list[int]:

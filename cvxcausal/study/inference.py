@@ -1,5 +1,6 @@
 """From weights and an outcome to an `Effect`."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -169,24 +170,46 @@ def _cautions(
         note = f"Doubly robust, with {type(model.estimator).__name__} in each arm, {how}."
         if variance == "bootstrap":
             note += " Each replicate refits it."
-        elif model.for_errors() is not model:
-            note += " The error uses out-of-fold residuals, and cross_fit=True lessens the bias."
+        elif model.is_linear:
+            note += " The error counts its coefficients as estimated."
+        else:
+            note += (
+                " The error takes its predictions as known, which needs the weights to be right."
+            )
+            if not model.folds:
+                note += " It uses out-of-fold residuals, and cross_fit=True lessens the bias."
         notes.append(note)
-    sizes = [
-        effective_size(
-            np.concatenate([fitted.weights[sample.cell(c, arm)] for c in sample.cohorts])
-        )
-        for arm in sample.arms
-    ]
-    fewest = min(*sizes, units.counts.sum())
-    constraints = len(sample.terms.names) * len(sample.cohorts) if fitted.solved else 0
-    if variance != "bootstrap" and (fewest < _FEW_UNITS or min(sizes) < 3 * constraints):
-        notes.append(
-            f"With as few as {fewest:,.0f} effective units, this large-sample error may be too "
-            "small. Compare it with variance='bootstrap'."
-        )
+    if variance != "bootstrap":
+        notes += _few_units(sample, fitted, units)
     if design.kind != "survey":
         if fitted.solved and name in sample.terms.names:
             notes.append(f"{name} is among the balanced terms, so the weights remove its effect.")
         notes.append("It is a causal effect only if there is no unmeasured confounding.")
     return notes
+
+
+def _few_units(sample: Sample, fitted: Fitted, units: Units) -> list[str]:
+    """Warn where an arm, or an arm within a cohort, rests on few rows or clusters."""
+    n_terms = len(sample.terms.names) if fitted.solved else 0
+
+    def scarce(cohorts: Sequence[int]) -> float | None:
+        rows, fewest = np.inf, np.inf
+        for arm in sample.arms:
+            cells = [sample.cell(cohort, arm) for cohort in cohorts]
+            weights = np.concatenate([fitted.weights[cell] for cell in cells])
+            rows = min(rows, effective_size(weights))
+            if units.of_row is not None:
+                of_row = np.concatenate([units.of_row[cell] for cell in cells])
+                fewest = min(fewest, effective_size(np.bincount(of_row, weights).astype(float)))
+        fewest = min(fewest, rows)
+        return fewest if fewest < _FEW_UNITS or rows < 3 * n_terms * len(cohorts) else None
+
+    advice = "may be too small. Compare with variance='bootstrap'."
+    if (fewest := scarce(sample.cohorts)) is not None:
+        return [f"With as few as {fewest:,.0f} effective units, this large-sample error {advice}"]
+    small = [c for c in sample.cohorts if sample.design.by and scarce([c]) is not None]
+    if not small:
+        return []
+    named = ", ".join(map(sample.design.cohort_name, small[:3]))
+    more = f" and {len(small) - 3:,} more" if len(small) > 3 else ""
+    return [f"With few effective units, the large-sample errors for {named}{more} {advice}"]

@@ -9,6 +9,7 @@ import pandas as pd
 
 from cvxcausal.columns import read_factor
 from cvxcausal.errors import InputError
+from cvxcausal.problems.snapshot import snapshot
 from cvxcausal.study.design import read_treatment
 from cvxcausal.study.inverter import EXTREME, Inverter, extreme_scores
 from cvxcausal.study.logistic import LogisticScores
@@ -137,6 +138,8 @@ def _scorer(
 
     if propensity is None or isinstance(propensity, StackedPropensity):
         name, stack = "the stack", StackedPropensity() if propensity is None else clone(propensity)
+        stack.constraints = snapshot(stack.constraints, parameters=True)
+        stack.penalty = snapshot(stack.penalty, parameters=True)
     else:
         # A stack of one has the folds, the encoding and the checks on its probabilities.
         name = type(propensity).__name__

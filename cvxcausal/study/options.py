@@ -6,6 +6,7 @@ from typing import Any
 from cvxcausal.columns import read_weights
 from cvxcausal.errors import InputError
 from cvxcausal.problems.inputs import Array
+from cvxcausal.problems.snapshot import snapshot
 from cvxcausal.registry import list_problems
 from cvxcausal.study.balancer import Balancer
 from cvxcausal.study.goals import Goals
@@ -67,18 +68,9 @@ def make_balancer(
         base,
         divergence,
         bounds,
-        _picklable(constraints),
-        _picklable(penalty),
+        snapshot(constraints, parameters=True),
+        snapshot(penalty, parameters=True),
         solver,
         accuracy,
         total,
     )
-
-
-def _picklable(function: Any) -> Any:
-    """Let a result pickle although the user's terms are lambdas."""
-    if not callable(function):
-        return function
-    from joblib import wrap_non_picklable_objects
-
-    return wrap_non_picklable_objects(function)

@@ -12,6 +12,8 @@ from cvxcausal.errors import InputError
 from cvxcausal.problems.inputs import Array, Index
 from cvxcausal.propensity.folds import make_folds
 from cvxcausal.propensity.learners import seeded_copy, weight_keywords
+from cvxcausal.study.estimator import Summand
+from cvxcausal.study.moments import covariance, whitening
 from cvxcausal.study.sample import Sample
 from cvxcausal.study.source import Source
 
@@ -66,12 +68,16 @@ class OutcomeModel:
                 features = np.hstack([features, cohorts.to_numpy(dtype=np.float64)])
         return cls(estimator, features, folds, clusters, seed)
 
+    @property
+    def is_linear(self) -> bool:
+        return type(self.estimator).__module__.startswith("sklearn.linear_model")
+
     def for_errors(self) -> "OutcomeModel":
         """Give the model whose residuals a sandwich may use.
 
         A flexible learner's residuals on its own training rows are far too small.
         """
-        if self.folds or type(self.estimator).__module__.startswith("sklearn.linear_model"):
+        if self.folds or self.is_linear:
             return self
         units = len(self.features) if self.clusters is None else int(self.clusters.max()) + 1
         return replace(self, folds=min(_FOLDS_FOR_ERRORS, units))
@@ -92,6 +98,27 @@ class OutcomeModel:
                     train = train[sample.arm_of_row[train] == arm]
                     predictions[arm][test] = self._fit_predict(sample, outcome, train, test)
         return predictions
+
+    def coefficient_influence(
+        self, sample: Sample, weights: Array, population: Array, summand: Summand
+    ) -> tuple[Array, Array]:
+        """Give each row's influence on a linear model's coefficients, in a basis of our choosing.
+
+        The second array has each cohort's derivative of its total in those coefficients. That is
+        the imbalance which the weights leave, so exact balance makes it zero.
+        """
+        arm, residuals, predicted = summand
+        assert predicted is not None
+        slope = predicted * (1 - predicted) if _classifies(self.estimator) else 1.0
+        own = sample.arm_of_row == arm
+        curvature = own * sample.sampling * slope + 1e-300 * own
+        features = self.features[sample.rows]
+        mean, spread = covariance(features, curvature)
+        design = np.c_[np.ones(len(own)), (features - mean) @ whitening(spread)]
+        shortfall = (population - own * weights) * slope
+        imbalance = [shortfall[rows] @ design[rows] for rows in map(sample.cohort, sample.cohorts)]
+        design *= (own * sample.sampling * residuals / curvature.sum())[:, None]
+        return design, np.array(imbalance)
 
     def _fit_predict(self, sample: Sample, outcome: Array, train: Index, test: Index) -> Array:
         if np.ptp(outcome[train]) == 0:

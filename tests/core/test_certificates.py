@@ -5,6 +5,7 @@ import pickle
 
 import cvxpy as cp
 import numpy as np
+import pandas as pd
 import pytest
 from scipy.linalg import null_space
 
@@ -135,3 +136,15 @@ def test_a_negative_weight_is_judged_by_its_size(negative, ok):
     assert weights.min() < 0
     assert np.isfinite(certificate.duality_gap)
     assert certificate.ok == ok == ("bounds" not in certificate.failures)
+
+
+def test_scaling_a_series_in_place_leaves_the_solution_as_it_was(small):
+    solution = cc.solve(cc.EntropyBalancing(pd.DataFrame(small[0]), small[1]))
+    for held in (solution, pickle.loads(pickle.dumps(solution))):
+        weights, prices = held.weights, held.duals["balance"]
+        weights *= 403
+        prices *= 0
+        assert held.weights.sum() == pytest.approx(1)
+        assert held.duals["balance"].all()
+        with pytest.raises(ValueError, match="read-only"):
+            np.asarray(held.multipliers)[0] = 0

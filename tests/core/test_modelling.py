@@ -1,5 +1,7 @@
 """The user's own terms, balance-aware stacking, the frontier, and extension from outside."""
 
+import pickle
+
 import cvxpy as cp
 import numpy as np
 import pandas as pd
@@ -204,3 +206,44 @@ def test_auto_records_its_fallback(own_registry, small):
         ("newton", "failed"),
         ("clarabel", "certified"),
     ]
+
+
+def test_problems_built_in_a_loop_keep_their_own_constants(small):
+    problems, limit = [], np.zeros(1)
+    for radius in (0.01, 0.03):
+        limit[0] = radius
+        problems += [
+            cc.EntropyBalancing(*small, tolerance=np.inf, constraints=rules)
+            for rules in (
+                lambda v: [cp.norm(v.imbalance) <= radius],  # noqa: B023
+                lambda v: [cp.norm(v.imbalance) <= limit],
+            )
+        ]
+    problems = pickle.loads(pickle.dumps(problems))
+    lengths = [np.linalg.norm(cc.solve(problem).certificate.imbalance) for problem in problems]
+    np.testing.assert_allclose(lengths, [0.01, 0.01, 0.03, 0.03], rtol=1e-5)
+
+
+def test_the_users_parameters_and_variables_stay_theirs(small):
+    price, length = cp.Parameter(nonneg=True, value=0.1), cp.Variable()
+    problem = cc.EntropyBalancing(
+        *small,
+        tolerance=np.inf,
+        constraints=lambda v: {"epigraph": cp.norm(v.imbalance) <= length},
+        penalty=lambda v: price * length,
+    )
+    for price.value in (0.1, 0.2):
+        direct = cc.EntropyBalancing(
+            *small, tolerance=np.inf, penalty=lambda v: price.value * cp.norm(v.imbalance)
+        )
+        solution = cc.solve(problem)
+        assert solution.duals["epigraph"] == pytest.approx(price.value, rel=1e-5)
+        assert solution.objective == pytest.approx(cc.solve(direct).objective, abs=1e-7)
+
+
+def test_rows_off_the_boundary_have_stationary_bound_multipliers():
+    features, target = np.c_[[-2.0, 2, -1, 0, 1], [1, 1, 0, 0, 0]], np.array([0.3, 0])
+    solution = cc.solve(cc.QuadraticBalancing(features, target))
+    scores = solution.duals["total"] + (features - target) @ solution.multipliers
+    np.testing.assert_allclose(5 * solution.weights - 1, scores + solution.duals["lower"], 0, 1e-9)
+    assert solution.duals["lower"].max() > 1

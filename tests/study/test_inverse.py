@@ -1,5 +1,7 @@
 """Inverse propensity weights, and the bridge from them to exact balance."""
 
+import pickle
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -213,3 +215,9 @@ def test_the_bootstrap_refits_the_stack_without_leaks(bridged, cv):
     effect = fit.effect("y", variance="bootstrap", replicates=5)
     assert Counting.fits == 6 * once and effect.failures == 0
     assert "refits the propensity model" in " ".join(effect.notes)
+
+
+def test_a_stack_with_lambdas_pickles_in_its_weighting():
+    stack = cc.StackedPropensity(cv=2, constraints=lambda v: [v.weights <= 0.5])
+    fit = pickle.loads(pickle.dumps(cc.inverse_propensity(DATA.head(150), "treat", ["x"], stack)))
+    assert fit.propensity_model.weights_.max() <= 0.5 + 1e-6

@@ -221,3 +221,48 @@ def test_a_classifier_models_the_probability():
 def test_intervals_cover(name):
     # Three binomial SDs around 95% for 200 draws; the benchmark runs 1,000 for every scenario.
     assert 0.904 <= coverage(SCENARIOS[name], n=1000, draws=200).coverage <= 0.996
+
+
+@pytest.mark.parametrize(
+    ("outcome", "model"),
+    [("y", LinearRegression()), ("event", LogisticRegression(C=1e12, tol=1e-12, max_iter=1000))],
+    ids=["least squares", "logistic"],
+)
+@pytest.mark.parametrize("options", [{"estimand": "ATT"}, {"estimand": "ATE", "by": "site"}])
+def test_a_linear_outcome_models_coefficients_count_where_imbalance_remains(
+    outcome, model, options
+):
+    options = {"tolerance": {"x": np.inf}, **options}
+    check(
+        lambda s: cc.balance(DATA, "treat", ["x", "z"], sampling_weights=s, **options).effect(
+            outcome, cluster=CLUSTER, outcome_model=model
+        ),
+        rtol=1e-3,
+        step=1e-2,
+    )
+
+
+def test_few_clusters_in_an_arm_and_small_cohorts_are_cautioned():
+    data = simulated(2000).assign(school=np.arange(2000) // 20)
+    fit = cc.balance(data.eval("treat = school < 3"), "treat", ["x"])
+    assert "as few as 3 effective units" in repr(fit.effect("y", cluster="school"))
+    assert "effective units" not in repr(fit.effect("y"))
+    cohorts = cc.balance(data.eval("tiny = school < 2"), "treat", ["x"], by="tiny")
+    assert "errors for tiny=True may be too small" in " ".join(cohorts.effect("y").notes)
+
+
+def test_a_fit_keeps_the_constants_that_its_terms_had():
+    radius, price = 0.001, cp.Parameter(nonneg=True, value=0.1)
+    fit = cc.balance(
+        DATA,
+        "treat",
+        COVARIATES,
+        tolerance=np.inf,
+        constraints=lambda v: [cp.norm(v.imbalance) <= radius],
+    )
+    charged = cc.balance(
+        DATA, "treat", COVARIATES, tolerance=np.inf, penalty=lambda v: price * cp.norm(v.imbalance)
+    )
+    before = [each.effect("y").std_error for each in (fit, charged)]
+    radius, price.value = 5, 100
+    assert [each.effect("y").std_error for each in (fit, charged)] == before

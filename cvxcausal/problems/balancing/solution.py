@@ -41,13 +41,16 @@ def assemble(
     certificate, nu = audit(pose, weights, theta, accuracy, answer.duals.get("total"), prices)
 
     duals = {**answer.duals, "total": nu}
+    on_face, theta = theta, multipliers.off_the_faces(pose, theta, nu)
     if link.has_low or link.has_high:
-        scores = nu + scores_of(pose, theta, prices)
+        scores = nu + scores_of(pose, on_face, prices)
         duals["lower"] = pose.scatter((link.low_score - scores).clip(0))
         duals["upper"] = pose.scatter((scores - link.high_score).clip(0))
+        for _, dropped in pose.faces:
+            scores = nu + (pose.table.values[dropped] - pose.target) @ theta
+            duals["lower"][dropped] = (link.low_score - scores).clip(0)
     for name in duals.keys() & {"lower", "upper", "row_prices"}:
         duals[name] = labelled(duals[name], pose.table.rows, name)
-    theta = multipliers.off_the_faces(pose, theta, nu)
     duals["balance"] = labelled(theta, pose.table.columns, "multipliers")
     boundary = _boundary_terms(pose)
     attained = not boundary or bool(np.isfinite(link.score(0.0)))
