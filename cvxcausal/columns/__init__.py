@@ -5,10 +5,12 @@ from cvxcausal.columns.values import (
     Column,
     Factor,
     Numeric,
+    affirmative,
     level_text,
     read_column,
     read_factor,
     read_numbers,
+    read_outcome,
     read_weights,
 )
 
@@ -16,6 +18,7 @@ __all__ = [
     "Column",
     "Factor",
     "Numeric",
+    "affirmative",
     "as_names",
     "check_frame",
     "get_column",
@@ -24,6 +27,7 @@ __all__ = [
     "read_column",
     "read_factor",
     "read_numbers",
+    "read_outcome",
     "read_weights",
     "suggestion",
 ]

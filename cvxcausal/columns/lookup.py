@@ -1,6 +1,6 @@
 """Find what an argument refers to: a column by its name, or one value for each row."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Mapping
 from difflib import get_close_matches
 from typing import Any
 
@@ -26,6 +26,11 @@ def as_names(names: Any) -> list[Hashable]:
     """List the names in an argument that takes none, one or several."""
     if names is None:
         return []
+    if isinstance(names, pd.DataFrame | Mapping):
+        raise InputError(
+            f"Expected a list of column names, not a {type(names).__name__}, whose values would go "
+            "unused. Put the columns in the data, and give their names."
+        )
     return list(names) if is_list_like(names) else [names]
 
 

@@ -53,12 +53,17 @@ def check_reads_as_factor(name: Hashable, levels: Sequence[Any], counts: NDArray
         )
 
 
+def spelling(level: Any, ignore_case: bool = True) -> str:
+    """Write a level without the differences that are probably slips."""
+    text = " ".join(unicodedata.normalize("NFKC", _INVISIBLE.sub("", str(level))).split())
+    return text.casefold().removesuffix(".") if ignore_case else text
+
+
 def check_spellings(name: Hashable, levels: Sequence[Any], ignore_case: bool = True) -> None:
     """Refuse levels that differ only in spacing, Unicode form, type, case or a final full stop."""
     seen: dict[str, Any] = {}
     for level in levels:
-        key = " ".join(unicodedata.normalize("NFKC", _INVISIBLE.sub("", str(level))).split())
-        key = key.casefold().removesuffix(".") if ignore_case else key
+        key = spelling(level, ignore_case)
         if key in seen:
             raise InputError(
                 f"Column {name!r} has the levels {seen[key]!r} and {level!r}, which differ only in "

@@ -15,6 +15,7 @@ from cvxcausal.errors import InputError
 _NUMBER_KINDS = {"boolean", "decimal", "empty", "floating", "integer", "mixed-integer-float"}
 _DATE_KINDS = {"date", "datetime", "datetime64"}
 _DURATION_KINDS = {"timedelta", "timedelta64"}
+_NO_AND_YES = [("0", "1"), ("false", "true"), ("no", "yes"), ("n", "y")]
 DROP_OR_FILL = "Drop those rows or fill them in."
 
 
@@ -88,6 +89,18 @@ def read_numbers(series: pd.Series, role: str) -> NDArray[np.float64]:
     return values
 
 
+def read_outcome(series: pd.Series, levels: bool) -> Column:
+    """Read numbers, or yes and no as 1 and 0; other text is a factor if it may have `levels`."""
+    plain = series.astype(object) if isinstance(series.dtype, pd.CategoricalDtype) else series
+    if _as_floats(plain) is None:
+        factor = read_factor(series)
+        if (yes := affirmative(factor)) is not None:
+            return Numeric(series.name, (factor.codes == yes).astype(np.float64))
+        if levels:
+            return read_column(series)
+    return Numeric(series.name, read_numbers(series, "the outcome"))
+
+
 def read_weights(series: pd.Series, role: str) -> NDArray[np.float64]:
     """Read finite, nonnegative weights that are not all zero."""
     values = read_numbers(series, role)
@@ -135,6 +148,12 @@ def read_factor(
     if uniques.dtype.kind not in "biuf":
         check_spellings(series.name, levels, ignore_case=not ids)
     return Factor(series.name, codes, levels)
+
+
+def affirmative(factor: Factor) -> int | None:
+    """Give the position of the level that means yes, if the two levels are such a pair."""
+    texts = tuple(level_text(level).strip().casefold() for level in factor.levels)
+    return 1 if texts in _NO_AND_YES else 0 if texts[::-1] in _NO_AND_YES else None
 
 
 def level_text(level: Any) -> str:

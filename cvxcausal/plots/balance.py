@@ -1,13 +1,18 @@
 """Plots of balance and its price: the Love plot, the multipliers and the tolerance frontier."""
 
+from collections.abc import Mapping
+from functools import partial
+from itertools import cycle
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
+from cvxcausal.columns import level_text
 from cvxcausal.errors import InputError
 from cvxcausal.plots.axes import GREY, add_legend, axes_for, colour, label_axes, label_rows
+from cvxcausal.plots.fits import require_fit
 from cvxcausal.study import Weighting
 from cvxcausal.study.source import choice, whole_number
 
@@ -21,7 +26,7 @@ _MOST_GROUPS = 7
 
 
 def love(
-    fit: Weighting | pd.DataFrame,
+    fit: Weighting | pd.DataFrame | Mapping[str, Weighting | pd.DataFrame],
     ax: Axes | None = None,
     *,
     statistic: str | None = None,
@@ -34,6 +39,7 @@ def love(
     Parameters
     ----------
     fit : Weighting, or a table from its ``balance_table``
+        A mapping of them by name compares several weightings of the same terms.
     ax : Axes, optional
     statistic : {"smd", "correlation", "ks", "variance_ratio"}, optional
         The default is the SMD, or the correlation for a continuous treatment.
@@ -48,25 +54,31 @@ def love(
     -------
     Axes
     """
-    table = fit if isinstance(fit, pd.DataFrame) else fit.balance_table(ks=statistic == "ks")
-    offered = [name for name in _STATISTICS if f"{name}_before" in table]
-    if table.empty or not offered:
+    with_ks = str(statistic).casefold() == "ks"
+    fits = fit if isinstance(fit, Mapping) else {"After": fit}
+    tables = [
+        each if isinstance(each, pd.DataFrame) else require_fit(each).balance_table(ks=with_ks)
+        for each in fits.values()
+    ]
+    offered = [name for name in _STATISTICS if all(f"{name}_before" in each for each in tables)]
+    if not tables or tables[0].empty or not offered:
         raise InputError("There is no balance to plot. Give a fit with covariates, or its table.")
     statistic = choice(statistic or offered[0], "statistic", offered)
-    values = table[[f"{statistic}_before", f"{statistic}_after"]].set_axis(
-        ["before", "after"], axis=1
-    )
+    stages = [tables[0][f"{statistic}_before"], *(each[f"{statistic}_after"] for each in tables)]
+    values = pd.concat(stages, axis=1, ignore_index=True)
     values = values.replace([np.inf, -np.inf], np.nan).dropna(how="all")
     is_ratio = statistic == "variance_ratio"
     sizes = np.log(values.where(values > 0)).abs() if is_ratio else values.abs()
+    sizes = pd.DataFrame({"after": sizes.iloc[:, 1:].max(axis=1), "before": sizes[0]})
     kept = sizes.fillna(0).round(6).nlargest(whole_number(top, "top", 1), ["after", "before"])
     shown = values.loc[kept.sort_values("before", ascending=False).index]
     shown = shown.abs() if absolute else shown
 
     ax, rows = axes_for(ax, len(shown)), np.arange(len(shown))
-    ax.hlines(rows, shown["before"], shown["after"], color="0.8", zorder=1)
-    (before,) = ax.plot(shown["before"], rows, "o", color=GREY, fillstyle="none", markersize=5)
-    (after,) = ax.plot(shown["after"], rows, "o", color=colour(0), markersize=5)
+    ax.hlines(rows, shown.min(axis=1), shown.max(axis=1), color="0.8", zorder=1)
+    marks = ax.plot(shown[0], rows, "o", color=GREY, fillstyle="none", markersize=5)
+    for k, marker in zip(range(len(tables)), cycle("os^Dv"), strict=False):
+        marks += ax.plot(shown[k + 1], rows, marker, color=colour(k), markersize=5)
     ax.axvline(float(is_ratio), color="black", linewidth=0.8, zorder=1)
     if is_ratio:
         ax.set_xscale("log", base=2)
@@ -77,7 +89,7 @@ def love(
     label = _STATISTICS[statistic] + (", absolute" if absolute and statistic in offered[:1] else "")
     label_axes(ax, label + _left_out(len(shown), len(values)))
     label_rows(ax, shown.index)
-    add_legend(ax, [(before, "Before"), (after, "After")])
+    add_legend(ax, zip(marks, ["Before", *map(str, fits)], strict=True))
     return ax
 
 
@@ -97,14 +109,14 @@ def multipliers(fit: Weighting, ax: Axes | None = None, *, top: int = 100) -> Ax
     Axes
     """
     columns = {}
-    for key, solution in fit.solutions.items():
+    for key, solution in require_fit(fit).solutions.items():
         # Where the optimum is at infinity, the number reported is arbitrary.
         diverging = [] if solution.dual_attained else list(solution.boundary_terms)
         per_sd = solution.multipliers * fit.problems[key].scale
-        columns[str(key)] = per_sd.mask(per_sd.index.isin(diverging))
+        columns[key] = per_sd.mask(per_sd.index.isin(diverging))
     if not columns:
         raise InputError("Inverse propensity weights have no multipliers to plot.")
-    table = pd.DataFrame(columns)
+    table = pd.concat(columns.values(), axis=1, keys=map(partial(_group_name, fit), columns))
     sizes = table.abs().max(axis=1).fillna(np.inf)
     shown = table.loc[sizes.nlargest(whole_number(top, "top", 1)).index]
 
@@ -120,7 +132,7 @@ def multipliers(fit: Weighting, ax: Axes | None = None, *, top: int = 100) -> Ax
     infinite = shown.isna().any(axis=1)
     label_rows(ax, [f"{name} (infinite)" if each else name for name, each in infinite.items()])
     if few and len(columns) > 1:
-        add_legend(ax, [(handle, f"Group {key}") for handle, key in entries])
+        add_legend(ax, entries)
     return ax
 
 
@@ -139,7 +151,7 @@ def frontier(path: Weighting | pd.DataFrame, ax: Axes | None = None, *, y: str =
     -------
     Axes
     """
-    table = path if isinstance(path, pd.DataFrame) else path.frontier()
+    table = path if isinstance(path, pd.DataFrame) else require_fit(path).frontier()
     y = choice(y, "y", list(table.columns))
     # A tolerance for each term has no place on one axis, but the imbalance that it leaves has.
     x = "tolerance" if table["tolerance"].dtype.kind in "iuf" else "max_imbalance"
@@ -158,6 +170,14 @@ def frontier(path: Weighting | pd.DataFrame, ax: Axes | None = None, *, y: str =
     names = {"ess": "Effective sample size", "estimate": "Estimate, with 95% interval"}
     label_axes(ax, "Tolerance" if x == "tolerance" else "Largest imbalance (SDs)", names.get(y, y))
     return ax
+
+
+def _group_name(fit: Weighting, key: Any) -> str:
+    cohort, level = key if isinstance(key, tuple) else (None, key)
+    parts = [] if cohort is None else [f"cohort {level_text(cohort)}"]
+    if fit.groups.name is not None:
+        parts.append(f"{fit.groups.name}={level_text(level)}")
+    return ", ".join(parts)
 
 
 def _left_out(shown: int, total: int) -> str:

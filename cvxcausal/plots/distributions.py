@@ -1,6 +1,6 @@
 """Plots of distributions by group: weights, a covariate, and propensity scores."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -8,7 +8,8 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from cvxcausal.columns import Factor, get_column, level_text, read_column
-from cvxcausal.plots.axes import add_legend, axes_for, colour, label_axes, label_rows
+from cvxcausal.plots.axes import add_legend, axes_for, label_axes, label_rows
+from cvxcausal.plots.fits import groups_of, require_fit
 from cvxcausal.study import Weighting
 from cvxcausal.study.design import find_level
 from cvxcausal.study.moments import effective_size
@@ -31,14 +32,15 @@ def weights(fit: Weighting, ax: Axes | None = None, *, bins: int = 40) -> Axes:
     -------
     Axes
     """
+    groups = list(groups_of(require_fit(fit)))
     final, sampling = fit.weights.to_numpy(), fit.sampling_weights.to_numpy()
-    groups = list(_groups(fit))
     changed = [group for group in groups if (final != sampling)[group[2]].any()] or groups
     ratios = [final[rows] / final[rows].mean() for *_, rows in changed]
     edges = np.histogram_bin_edges(np.concatenate([[0], *ratios]), bins)
     ax, entries = axes_for(ax), []
     for (name, shade, _), ratio in zip(changed, ratios, strict=True):
-        bars = ax.stairs(np.histogram(ratio, edges)[0], edges, fill=True, color=shade, alpha=0.55)
+        style: dict[str, Any] = {"fill": True, "alpha": 0.55} if len(changed) < 3 else {"lw": 1.5}
+        bars = ax.stairs(np.histogram(ratio, edges)[0], edges, color=shade, **style)
         entries.append((bars, f"{name}: ESS {effective_size(ratio):,.0f} of {len(ratio):,}"))
     ax.set_yscale("log")
     ax.set_ylim(bottom=0.6)
@@ -52,6 +54,7 @@ def distribution(fit: Weighting, covariate: Hashable, ax: Axes | None = None) ->
     """Plot a covariate in each group, before and after weighting.
 
     Numbers are shown as distribution functions. Factors and binary columns are shown as shares.
+    A continuous treatment's groups are its thirds.
 
     Parameters
     ----------
@@ -64,7 +67,7 @@ def distribution(fit: Weighting, covariate: Hashable, ax: Axes | None = None) ->
     -------
     Axes
     """
-    series = get_column(fit.data, covariate, "covariate")
+    series = get_column(require_fit(fit).data, covariate, "covariate")
     distinct = series.dropna().unique()
     terms = fit.certificate.imbalance.index
     has_levels = len(distinct) <= 2 or f"{covariate}={level_text(distinct[0])}" in terms
@@ -74,7 +77,7 @@ def distribution(fit: Weighting, covariate: Hashable, ax: Axes | None = None) ->
     known = values >= 0 if is_factor else ~np.isnan(values)
     levels = column.levels if isinstance(column, Factor) else ()
     stages = {"before": fit.sampling_weights.to_numpy(), "after": fit.weights.to_numpy()}
-    groups = list(_groups(fit))
+    groups = list(groups_of(fit, split_dose=True))
     ax, entries = axes_for(ax, len(levels)), []
     for position, (name, shade, rows) in enumerate(groups):
         rows = rows & known
@@ -116,13 +119,13 @@ def overlap(fit: Weighting, ax: Axes | None = None, *, level: Any = None, bins: 
     -------
     Axes
     """
-    scores, label = fit.propensity, "Propensity score"
+    scores, label = require_fit(fit).propensity, "Propensity score"
     if isinstance(scores, pd.DataFrame):
         arm = -1 if level is None else find_level(level, list(scores.columns), "level")
         label = f"Probability of {fit.groups.name}={level_text(scores.columns[arm])}"
         scores = scores.iloc[:, arm]
     values, edges = scores.to_numpy(), np.linspace(0, 1, bins + 1)
-    sampling, groups = fit.sampling_weights.to_numpy(), list(_groups(fit))
+    sampling, groups = fit.sampling_weights.to_numpy(), list(groups_of(fit))
     ax, entries, mirrored = axes_for(ax), [], len(groups) == 2
     for position, (name, shade, rows) in enumerate(groups):
         shares = np.histogram(values[rows], edges, weights=sampling[rows])[0] / sampling[rows].sum()
@@ -135,14 +138,6 @@ def overlap(fit: Weighting, ax: Axes | None = None, *, level: Any = None, bins: 
     label_axes(ax, label, "Share of the group")
     add_legend(ax, entries)
     return ax
-
-
-def _groups(fit: Weighting) -> Iterator[tuple[str, str, np.ndarray]]:
-    """Give each level's name, colour and rows."""
-    groups = fit.groups
-    for code, level in enumerate(groups.cat.categories):
-        name = "Sample" if groups.name is None else f"{groups.name}={level_text(level)}"
-        yield name, colour(code), groups.cat.codes.to_numpy() == code
 
 
 def _distribution_function(values: np.ndarray, shares: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

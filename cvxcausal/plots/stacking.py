@@ -11,6 +11,7 @@ from scipy.special import ndtri
 from cvxcausal.columns import per_row, read_factor, read_numbers, read_weights, suggestion
 from cvxcausal.errors import InputError
 from cvxcausal.plots.axes import GREY, add_legend, axes_for, colour, label_axes, label_rows
+from cvxcausal.study import Weighting
 
 
 def stack_weights(model: Any, ax: Axes | None = None) -> Axes:
@@ -65,6 +66,8 @@ def calibration_curve(
     """
     if not isinstance(bins, Integral) or bins < 1:
         raise InputError(f"bins must be a positive integer, not {bins!r}.")
+    if isinstance(scores, Weighting):
+        raise InputError("Pass the fit's .propensity as scores, and its treated level as level=.")
     is_stack = hasattr(scores, "get_params")
     if is_stack:
         table = pd.DataFrame(_fitted(scores).cv_proba_, scores.cv_predictions_.index)

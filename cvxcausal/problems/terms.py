@@ -1,19 +1,28 @@
 """The user's own cvxpy constraints and penalty."""
 
+import operator
 from collections.abc import Callable, Mapping
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import cvxpy as cp
 import numpy as np
+from cvxpy.atoms.elementwise.power import Power
 from scipy import sparse
 
 from cvxcausal.errors import InputError
+from cvxcausal.problems.inputs import Array
 from cvxcausal.problems.snapshot import snapshot
 
 #: Names under which problems report their own multipliers.
 RESERVED = frozenset(
     {"balance", "total", "lower", "upper", "nonnegative", "row_prices", "exact", "tolerance"}
+)
+#: A typical imbalance, in SDs.
+SLIGHT_IMBALANCE = 0.01
+EXACT_ALREADY = (
+    "tolerance=0 balances every term exactly, so your terms on v.imbalance change nothing. Pass "
+    "tolerance=np.inf to leave the imbalance to them."
 )
 
 
@@ -46,10 +55,12 @@ class _Variables(SimpleNamespace):
 class Terms:
     """Callables from named variables to cvxpy, checked once and then written afresh on demand.
 
+    `typical` has values of the size that each variable is likely to take.
+
     Attributes
     ----------
-    on_weights : bool
-        Whether any term involves ``v.weights``.
+    on_weights, on_imbalance : bool
+        Whether any term involves ``v.weights``, or ``v.imbalance``.
     constrains : bool
         Whether there is any constraint.
     penalises : bool
@@ -60,7 +71,7 @@ class Terms:
         self,
         constraints: Callable[[Any], Any] | None,
         penalty: Callable[[Any], Any] | None,
-        sizes: Mapping[str, int],
+        typical: Mapping[str, Array],
         **constants: Any,
     ) -> None:
         for name, term in (("constraints", constraints), ("penalty", penalty)):
@@ -71,8 +82,8 @@ class Terms:
                 )
         self._constraints, self._penalty = snapshot(constraints), snapshot(penalty)
         self._constants = constants
-        variables = {name: cp.Variable(size, name=name) for name, size in sizes.items()}
-        trial = self.express(**variables)
+        variables = {name: cp.Variable(len(x), name=name, value=x) for name, x in typical.items()}
+        self._trial = trial = self._written(variables)
         _require_convex(trial)
         used = [
             v for term in (trial.penalty, *trial.constraints.values()) for v in term.variables()
@@ -80,11 +91,17 @@ class Terms:
         if any(v.attributes["boolean"] or v.attributes["integer"] for v in used):
             raise InputError("Your terms have an integer variable, which is not convex. Relax it.")
         self.on_weights = any(v is variables["weights"] for v in used)
+        self.on_imbalance = any(v is variables.get("imbalance") for v in used)
         self.constrains = bool(trial.constraints)
         self.penalises = penalty is not None
 
     def express(self, **variables: cp.Expression) -> Expressed:
         """Write the terms on `variables`."""
+        penalty, rules = self._written(variables)
+        trials = self._trial.constraints
+        return Expressed(penalty, {name: _rescaled(rules[name], trials[name]) for name in rules})
+
+    def _written(self, variables: Mapping[str, cp.Expression]) -> Expressed:
         v = _Variables(**variables, **self._constants)
         penalty = 0.0 if self._penalty is None else self._penalty(v)
         rules = [] if self._constraints is None else self._constraints(v)
@@ -96,6 +113,24 @@ class Terms:
             rules = rules if hasattr(rules, "__iter__") else [rules]
             rules = {f"constraint_{place}": rule for place, rule in enumerate(rules)}
         return Expressed(cp.Expression.cast_to_const(penalty), dict(rules))
+
+
+def _rescaled(node: Any, trial: Any) -> Any:
+    """The same expression or constraint, with each square taken of something whose size is near 1.
+
+    cvxpy's cone for ``x**2`` holds ``1 + x**2`` and ``1 - x**2``, which loses the digits of a small
+    weight. `trial` is the same tree, on variables that have typical values.
+    """
+    if type(node) is not type(trial) or len(node.args) != len(trial.args):
+        return node
+    args = list(map(_rescaled, node.args, trial.args))
+    is_sum = isinstance(node, cp.quad_over_lin) and node.args[1].is_constant()
+    is_square = isinstance(node, Power) and node.p.value == 2 and not node.p.parameters()
+    if (is_sum or is_square) and (typical := trial.args[0].value) is not None:
+        size = np.linalg.norm(typical) / (1 if is_sum else np.sqrt(np.size(typical)))
+        if 0 < size < np.inf:
+            return size**2 * node.copy([args[0] / size, *args[1:]])
+    return node if all(map(operator.is_, args, node.args)) else node.copy(args)
 
 
 def _require_convex(terms: Expressed) -> None:

@@ -1,30 +1,24 @@
 """Fit candidates on sets of rows, in parallel, and check the probabilities that they return."""
 
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
-from functools import cache
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from joblib import effective_n_jobs, parallel_config
-from sklearn import config_context
 from sklearn.exceptions import FitFailedWarning
 from sklearn.utils.parallel import Parallel, delayed
-from threadpoolctl import ThreadpoolController
 from tqdm import tqdm
 
 from cvxcausal.errors import InputError
 from cvxcausal.problems.inputs import Array
 from cvxcausal.propensity.candidates import Candidate
 from cvxcausal.propensity.folds import Fold, Rows
+from cvxcausal.propensity.learners import learner_context, thread_limit
 from cvxcausal.propensity.sample import Sample
 
-# Below this many rows, a learner's own threads spend longer waiting than working.
-_THREADED_ROWS = 50_000
 PROGRESS_DELAY = 2.0
 _REMEDY = " Fix or remove it; on_error='drop' leaves out those that fail in cross-validation."
 
@@ -80,7 +74,7 @@ class Fitter:
             for candidate, *rows in jobs
         )
         # Limiting here too restores the right thread count when the workers are threads.
-        with _thread_limit(len(sample.index)):
+        with thread_limit(len(sample.index)):
             results = Parallel(self.n_jobs, return_as="generator")(calls)
             hidden = not self.progress
             return list(
@@ -152,23 +146,3 @@ def _failure(name: str, cause: str) -> InputError:
 
 def _take(X: Any, rows: Rows) -> Any:
     return X.iloc[rows] if isinstance(X, pd.DataFrame) else X[rows]
-
-
-@contextmanager
-def learner_context(n_rows: int, validated: bool = False) -> Iterator[None]:
-    """The settings under which candidates fit and predict, in whichever worker."""
-    with (
-        _thread_limit(n_rows),
-        # Under Dask a forest would otherwise spread itself, and add its trees in any order.
-        parallel_config("threading", n_jobs=1) if effective_n_jobs(None) > 1 else nullcontext(),
-        # The weight keywords name pipeline steps, which metadata routing would refuse.
-        config_context(enable_metadata_routing=False, skip_parameter_validation=validated),
-    ):
-        yield
-
-
-_thread_pools = cache(ThreadpoolController)
-
-
-def _thread_limit(n_rows: int) -> AbstractContextManager[Any]:
-    return _thread_pools().limit(limits=1) if n_rows < _THREADED_ROWS else nullcontext()

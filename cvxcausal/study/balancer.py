@@ -140,8 +140,6 @@ class Balancer(Method):
                 if refitted
                 else " It takes the base weights as known."
             )
-        if self.tolerance.any() or self.has_own_terms:
-            text += " The interval does not allow for bias from the imbalance that remains."
         return text
 
     def problem(self, sample: Sample, goal: Goal, base: Array | None) -> Any:
@@ -216,6 +214,7 @@ class Balancer(Method):
         self, error: InfeasibleError, sample: Sample, cell: tuple[int, int]
     ) -> InfeasibleError:
         message = f"No weights balance {sample.design.cell_name(*cell)}. {error.reason}"
+        message += "".join(f" {self.goals.hints[t]}" for t in error.terms if t in self.goals.hints)
         least = None if self.constraints is not None else self._min_tolerance(sample)
         other = "widen the bounds" if error.cause == "bounds" else "drop or coarsen those terms"
         if error.cause == "constraints":
@@ -227,7 +226,8 @@ class Balancer(Method):
         else:
             unit = "correlation" if isinstance(self.goals, DoseGoals) else "SMD"
             message += (
-                f" Pass tolerance={least:g}, the smallest {unit} limit that solves, or {other}."
+                f" Either {other}, or loosen just those with a mapping as tolerance. The smallest "
+                f"{unit} limit that solves is tolerance={least:g}, but it loosens every term."
             )
         direction = error.direction
         if direction is not None:

@@ -9,7 +9,7 @@ import pandas as pd
 
 from cvxcausal.errors import InputError
 from cvxcausal.study.bridge import bridge
-from cvxcausal.study.design import read_cohorts, read_treatment
+from cvxcausal.study.design import read_cohorts, read_treatment, split_formula
 from cvxcausal.study.goals import ArmGoals, DoseGoals, Goals
 from cvxcausal.study.method import BaseWeights
 from cvxcausal.study.moments import moments as column_moments
@@ -24,7 +24,7 @@ from cvxcausal.study.weighting import Weighting
 def balance(
     data: pd.DataFrame,
     treatment: Hashable,
-    covariates: Any,
+    covariates: Any = None,
     estimand: str = "ATT",
     *,
     treated: Any = None,
@@ -55,6 +55,7 @@ def balance(
     data : DataFrame
         It is never changed, and no row is dropped.
     treatment : column name
+        Or a whole formula such as ``"treat ~ age + sex"``, with `covariates` left out.
     covariates : list of column names, or str
         A string that names no column is the right side of a formula. A formula runs Python, so
         never build one from text that you do not trust.
@@ -81,7 +82,7 @@ def balance(
         For a continuous treatment, how many moments of it and of each covariate stay as they are.
     missing : {"raise", "indicator"}
         ``"indicator"`` fills a covariate with its median and balances where it was missing.
-    by : column name or list of them, optional
+    by : column name or Series, or a list of them, optional
         Balance within each cohort. Effects come pooled and for each cohort.
     sampling_weights : column name, Series or array, optional
         They define the population, and are part of the final weights.
@@ -123,6 +124,9 @@ def balance(
     True
     """
     source = Source.read(data, sampling_weights)
+    treatment, covariates = split_formula(data, treatment, covariates)
+    if str(estimand).upper() == "ATO":
+        raise InputError("The ATO is defined by propensity scores. Use inverse_propensity for it.")
     estimand = choice(estimand, "estimand", ("ATT", "ATC", "ATE"))
     design, arms = read_treatment(
         source, treatment, estimand, treatment_type, treated, focal, reference

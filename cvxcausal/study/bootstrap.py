@@ -96,7 +96,7 @@ def bootstrap(
         raise SolveError(
             f"{describe_failures(failures, replicates)} That is too many for the rest to give a "
             f"standard error. The first: {failed[0][1]} Allow a tolerance, merge rare levels, or "
-            "use variance='sandwich'."
+            "choose another variance."
         )
     return np.array([result for result in results if not isinstance(result, tuple)]), failures
 

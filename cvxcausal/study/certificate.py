@@ -68,10 +68,11 @@ class BalanceCertificate(Reported):
         if self.max_imbalance > EXACT:
             largest += f", on {self.imbalance.abs().idxmax()}"
         if self.parts:
+            count = len(self.imbalance)
+            terms = "this term" if count == 1 else f"these {count:,} terms"
             claim = (
-                f"Certified: in this sample, the weights balance these {len(self.imbalance):,} "
-                f"terms as asked, and are optimal to a duality gap of {self.duality_gap:.1e}. "
-                f"{largest}."
+                f"Certified: in this sample, the weights balance {terms} as asked, and are optimal "
+                f"to a duality gap of {self.duality_gap:.1e}. {largest}."
             )
         elif self.ok:
             claim = f"In this sample, the weights balance these terms exactly. {largest}."

@@ -9,6 +9,7 @@ import pandas as pd
 
 from cvxcausal.columns import (
     Factor,
+    affirmative,
     as_names,
     level_text,
     read_column,
@@ -19,8 +20,6 @@ from cvxcausal.columns import (
 from cvxcausal.errors import InputError
 from cvxcausal.problems.inputs import Array, Index
 from cvxcausal.study.source import Source, choice
-
-_CONTROL_AND_TREATED = [("0", "1"), ("false", "true"), ("no", "yes"), ("n", "y")]
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,6 +83,15 @@ def find_level(given: Any, levels: Sequence[Any], role: str) -> int:
     raise InputError(f"{role}={given!r} is not among the levels. {suggestion(given, levels)}")
 
 
+def split_formula(data: pd.DataFrame, treatment: Any, covariates: Any) -> tuple[Any, Any]:
+    """Read ``"treat ~ age + sex"``, given in place of both arguments."""
+    if covariates is None and isinstance(treatment, str) and treatment not in data.columns:
+        left, tilde, right = treatment.partition("~")
+        if tilde:
+            return left.strip().strip("`"), right.strip()
+    return treatment, covariates
+
+
 def read_treatment(
     source: Source,
     treatment: Any,
@@ -120,10 +128,11 @@ def read_treatment(
 
 def read_cohorts(source: Source, design: Design, by: Any) -> tuple[Design, Index | None]:
     """Add the cohorts of `by` to the design, and give each row's cohort."""
-    names = as_names(by)
-    if not names:
+    given = [by] if isinstance(by, pd.Series) else as_names(by)
+    if not given:
         return design, None
-    factors = [read_factor(source.column(name, "by")) for name in names]
+    factors = [read_factor(source.per_row(each, "by")) for each in given]
+    names = [factor.name for factor in factors]
     if len(factors) == 1:
         return replace(design, by=tuple(names), cohorts=factors[0].levels), factors[0].codes
     shape = [len(factor.levels) for factor in factors]
@@ -165,11 +174,10 @@ def _check_levels(series: pd.Series, factor: Factor, treatment_type: str | None)
 
 
 def _binary(factor: Factor, estimand: str, treated: Any, focal: int | None) -> Design:
-    texts = tuple(level_text(level).strip().casefold() for level in factor.levels)
     if treated is not None:
         arm = find_level(treated, factor.levels, "treated")
-    elif texts in _CONTROL_AND_TREATED or texts[::-1] in _CONTROL_AND_TREATED:
-        arm = int(texts in _CONTROL_AND_TREATED)
+    elif (yes := affirmative(factor)) is not None:
+        arm = yes
     elif focal is not None:
         arm = focal if estimand == "ATT" else 1 - focal
     else:

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
+from cvxcausal.problems.terms import EXACT_ALREADY
 from cvxcausal.study.balancer import Balancer
 from cvxcausal.study.goals import PopulationGoals
 from cvxcausal.study.inverter import EXTREME, Inverter, extreme_scores
@@ -72,11 +73,18 @@ def notes(source: Source, sample: Sample, method: Method, fitted: Fitted) -> tup
             )
         if clipped := int((method.clipped(fitted.scores) != raw).any(axis=1).sum()):
             found.append(f"{clipped:,} rows' scores were clipped at {method.clip:g}.")
-    if isinstance(method, Balancer) and method.has_own_terms and not method.tolerance.any():
-        found.append(
-            "tolerance=0 balances every term exactly, so terms on v.imbalance change nothing. Pass "
-            "tolerance=np.inf to leave the imbalance to them."
-        )
+    problems = [solved.problem for solved in fitted.solved.values()]
+    if any(
+        each.terms and each.terms.on_imbalance and not each.tolerance.any() for each in problems
+    ):
+        found.append(EXACT_ALREADY)
+    if problems and all(
+        each.problem.tolerance.all()
+        and not each.problem.terms
+        and not each.solution.multipliers.any()
+        for each in fitted.solved.values()
+    ):
+        found.append("No tolerance binds, so balancing has not moved the weights at all.")
     boundaries = Counter(
         (arm, solved.solution.boundary_terms)
         for (_, arm), solved in fitted.solved.items()

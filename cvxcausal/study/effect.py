@@ -59,6 +59,11 @@ class Effect(Reported):
         return self._pooled(self._errors, "std_error")
 
     @property
+    def p_value(self) -> Any:
+        """The two-sided p-value against no effect, from the normal distribution."""
+        return self._pooled(self._p_values, "p_value")
+
+    @property
     def means(self) -> pd.Series | None:
         """The estimated mean outcome under each level; None for a continuous treatment."""
         return None if self._means is None else self._means.copy()
@@ -114,9 +119,13 @@ class Effect(Reported):
             index=pd.Index(self._labels, name="contrast"),
         )
         if self.scale != "mean":
-            with np.errstate(divide="ignore", invalid="ignore"):
-                frame["p_value"] = 2 * ndtr(-np.abs(self._values / self._errors))
+            frame["p_value"] = self._p_values
         return frame
+
+    @property
+    def _p_values(self) -> Array:
+        with np.errstate(divide="ignore", invalid="ignore"):
+            return 2 * ndtr(-np.abs(self._values / self._errors))
 
     def _natural(self, values: Array) -> Array:
         return np.exp(values) if self.scale.endswith("ratio") else values

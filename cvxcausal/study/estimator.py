@@ -13,10 +13,12 @@ import numpy as np
 from scipy.special import logit
 
 from cvxcausal.columns import level_text
-from cvxcausal.problems.inputs import Array
+from cvxcausal.problems.inputs import Array, Index
 from cvxcausal.study.design import Design
 from cvxcausal.study.method import Fitted, Method, fixed_influence, mean_influence
 from cvxcausal.study.sample import Sample
+
+Rows = slice | Index
 
 # Each scale's transform of a mean, and its derivative.
 LINKS: dict[str, tuple[Any, Any]] = {
@@ -57,9 +59,16 @@ class Estimator:
         design = self.design
         texts = [level_text(level) for level in design.levels]
         names = [f"{texts[arm]} vs {texts[design.reference]}" for arm in self._compared]
-        names = names or ["slope" if design.kind == "continuous" else "mean"]
+        names = names or ["slope"]
         cohorts = range(len(design.cohorts) if design.by else 0)
         return names + [f"{name} | {design.cohort_name(c)}" for c in cohorts for name in names]
+
+    def subgroups(self, sample: Sample) -> dict[str, list[Rows]]:
+        """Give each arm's rows, in every subgroup that has contrasts of its own."""
+        return {
+            sample.design.cohort_name(cohort): [sample.cell(cohort, arm) for arm in sample.arms]
+            for cohort in (sample.cohorts if sample.design.by else ())
+        }
 
     def means(self, sample: Sample, fitted: Fitted) -> Means:
         summands = self._summands(sample, fitted)
@@ -81,8 +90,6 @@ class Estimator:
 
     def contrasts(self, table: Array) -> Array:
         """Give the effects on the scale of their standard errors; NaN where one is undefined."""
-        if self.design.kind == "survey":
-            return table
         with np.errstate(divide="ignore", invalid="ignore"):
             if self.design.kind == "continuous":
                 values = table[:, :1] / table[:, 1:]
@@ -189,8 +196,6 @@ class Estimator:
         return influence
 
     def _on_contrasts(self, means: Array, influence: Array) -> Array:
-        if self.design.kind == "survey":
-            return influence
         with np.errstate(divide="ignore", invalid="ignore"):
             if self.design.kind == "continuous":
                 return (influence[:1] - means[0] / means[1] * influence[1:]) / means[1]

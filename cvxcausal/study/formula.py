@@ -22,6 +22,7 @@ from cvxcausal.columns.memory import check_size
 from cvxcausal.errors import InputError
 from cvxcausal.study.variables import Reader, Variable, product
 
+_FROM_R = {"factor": "C", "ns": "cr", "sqrt": "np.sqrt", "log1p": "np.log1p", "ifelse": "np.where"}
 _DECLARED_FACTOR = re.compile(r"C\(\s*(?:(\w+)|`([^`]+)`)\s*\)")
 
 
@@ -47,6 +48,8 @@ def formula_variables(text: str, reader: Reader) -> tuple[list[Variable], list[V
 
 
 def _parse(text: str, reader: Reader) -> Any:
+    if re.search(r"(^|[\s~+(])\.($|[\s+)-])", text):
+        raise InputError("'.' would take in the outcome too. List the covariates.")
     try:
         tokens = list(tokenize(text))
         formula = Formula(text)
@@ -78,6 +81,8 @@ def _evaluate(factor: Any, reader: Reader) -> Variable:
         return reader.variable(factor.expr)
     if declared := _DECLARED_FACTOR.fullmatch(factor.expr):
         return reader.variable(declared[1] or declared[2], categorical=True)
+    if "^" in re.sub(r"`[^`]*`|'[^']*'|\"[^\"]*\"", "", factor.expr):
+        raise InputError(f"{factor.expr} runs as Python, where a power is **. Write that for ^.")
     columns = _Columns(reader, counted=factor.expr.startswith("C("))
     no_columns = pd.DataFrame(index=pd.RangeIndex(len(reader.source)))
     try:
@@ -92,6 +97,8 @@ def _evaluate(factor: Any, reader: Reader) -> Variable:
         hint = "Check that it has a value on every row."
         if isinstance(cause, NameError):
             hint = suggestion(cause.name, reader.source.data.columns)
+            if cause.name in _FROM_R:
+                hint = f"R's {cause.name} is {_FROM_R[cause.name]} here."
         raise InputError(f"The formula's {factor.expr} failed: {cause}. {hint}") from error
     numbers = [
         reader.number(str(name), tuple(columns.used), values.to_numpy(dtype=np.float64))

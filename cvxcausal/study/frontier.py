@@ -22,6 +22,7 @@ def tolerance_frontier(
     tolerances = _DEFAULT_TOLERANCES if tolerances is None else tolerances
     sample, lines = fit._sample, []
     reweighted = [arm for arm in sample.arms if arm != sample.design.focal]
+    freed = np.isinf(method.tolerance) & np.isfinite(method.tolerance).any()
     for tolerance in as_tolerance(tolerances, np.size(tolerances), None):
         line = {
             "tolerance": tolerance,
@@ -30,7 +31,7 @@ def tolerance_frontier(
             "max_imbalance": np.nan,
         }
         lines.append(line)
-        relaxed = method.with_tolerance(tolerance)
+        relaxed = replace(method, tolerance=np.where(freed, np.inf, tolerance))
         try:
             other = replace(fit, _method=relaxed, _fitted=relaxed.weigh(sample, explain=False))
         except (InfeasibleError, SolveError) as error:

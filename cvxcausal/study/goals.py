@@ -1,7 +1,8 @@
 """Each estimand as balancing problems: which features of a cell must have which means."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -24,6 +25,11 @@ class Goal(NamedTuple):
 
 class Goals(ABC):
     """Writes the goal of every reweighted cell."""
+
+    @property
+    def hints(self) -> Mapping[str, str]:
+        """What to add to an error that blames one of these terms."""
+        return {}
 
     @abstractmethod
     def goal(self, sample: Sample, cohort: int, arm: int, tolerance: Array) -> Goal:
@@ -77,6 +83,11 @@ class PopulationGoals(Goals):
     means: Array
     rows: Array | None = None
     source: Source | None = None
+    absent_levels: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def hints(self) -> Mapping[str, str]:
+        return self.absent_levels
 
     def goal(self, sample: Sample, cohort: int, arm: int, tolerance: Array) -> Goal:
         return Goal(sample.block(cohort, arm), self.means, sample.scale, tolerance * sample.scale)

@@ -5,7 +5,6 @@ Weights are inverse to probabilities, so the log-odds of two arms is the differe
 """
 
 import numpy as np
-import pandas as pd
 from scipy.special import softmax
 
 from cvxcausal.errors import InputError
@@ -15,17 +14,10 @@ from cvxcausal.study.method import Fitted
 from cvxcausal.study.sample import Sample
 
 
-def implied_model(sample: Sample, method: Balancer, fitted: Fitted) -> pd.Series | pd.DataFrame:
-    """Give the intercept and slopes of each arm's log-odds against the reference arm."""
-    design, columns = sample.design, {}
-    for cohort in sample.cohorts:
-        at_target, slopes = _logits(sample, method, fitted, cohort)
-        intercepts = at_target - slopes @ sample.target_moments(cohort).mean
-        for arm in sample.arms:
-            if arm != design.reference:
-                columns[design.cell_key(cohort, arm)] = [intercepts[arm], *slopes[arm]]
-    table = pd.DataFrame(columns, pd.Index(["(intercept)", *sample.terms.names], name="term"))
-    return table if len(columns) > 1 else table.iloc[:, 0].rename("log_odds")
+def implied_lines(sample: Sample, method: Balancer, fitted: Fitted, cohort: int) -> Array:
+    """Give each arm's intercept and slopes."""
+    at_target, slopes = _logits(sample, method, fitted, cohort)
+    return np.c_[at_target - slopes @ sample.target_moments(cohort).mean, slopes]
 
 
 def implied_scores(sample: Sample, method: Balancer, fitted: Fitted) -> Array:

@@ -1,51 +1,53 @@
 """From weights and an outcome to an `Effect`."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from cvxcausal.columns import read_numbers
+from cvxcausal.columns import Factor, level_text, read_factor, read_outcome, suggestion
 from cvxcausal.errors import InputError
 from cvxcausal.problems.inputs import Array
+from cvxcausal.study.cautions import cautions, error_note
 from cvxcausal.study.effect import Effect
 from cvxcausal.study.estimator import LINKS, Estimator
 from cvxcausal.study.method import Fitted, Method
-from cvxcausal.study.moments import effective_size
 from cvxcausal.study.sample import Sample
 from cvxcausal.study.source import Source, choice, whole_number
+from cvxcausal.study.survey import SurveyEstimator
 from cvxcausal.study.units import Units
 
 _DEFAULT_FOLDS = 5
-_FEW_UNITS = 30
+_FEW_REPLICATES = 100
 
 
 @dataclass(frozen=True)
 class Request:
-    """The arguments of `Weighting.effect`."""
+    """The arguments of `Weighting.effect` or `Weighting.mean`."""
 
     outcome: Any
-    scale: str
     cluster: Any
     strata: Any
     variance: str
-    outcome_model: Any
-    cross_fit: Any
-    reference: Any
     replicates: int
     random_state: int | None
     n_jobs: int | None
     progress: bool
+    scale: str = "difference"
+    outcome_model: Any = None
+    cross_fit: Any = None
+    reference: Any = None
+    by: Any = None
 
 
 def infer(source: Source, sample: Sample, method: Method, fitted: Fitted, asked: Request) -> Effect:
     design = sample.design.with_reference(asked.reference)
     variance = choice(asked.variance, "variance", ("sandwich", "bootstrap", "fixed"))
     scale = choice(asked.scale, "scale", (*LINKS, *(["slope"] * (design.kind == "continuous"))))
-    series = source.per_row(asked.outcome, "outcome")
-    outcome, name = read_numbers(series, "the outcome"), str(series.name)
+    column = read_outcome(_later_column(source, asked.outcome, "outcome"), design.kind == "survey")
+    name, levels = str(column.name), column.levels if isinstance(column, Factor) else ()
+    outcome = column.codes.astype(np.float64) if isinstance(column, Factor) else column.values
     _check_scale(scale, name, outcome, design.has_arms)
     units = Units.read(source, sample, asked.cluster, asked.strata)
     if asked.random_state is None:
@@ -65,6 +67,10 @@ def infer(source: Source, sample: Sample, method: Method, fitted: Fitted, asked:
         )
 
     estimator = Estimator(design, outcome, scale, model)
+    if design.kind == "survey":
+        shares = tuple(f"{name}={level_text(level)}" for level in levels)
+        by = None if asked.by is None else read_factor(_later_column(source, asked.by, "by"))
+        estimator = SurveyEstimator(design, outcome, scale, None, shares, by)
     means = estimator.means(sample, fitted)
     contrasts = estimator.contrasts(means.table)
     if np.isnan(contrasts[0]).any():
@@ -73,7 +79,7 @@ def infer(source: Source, sample: Sample, method: Method, fitted: Fitted, asked:
             f"The {scale.replace('_', ' ')} of {name!r} is not defined, because its means are "
             f"{found}. Use scale='difference'."
         )
-    notes = [_error_note(variance, method, units, scale)]
+    notes = [error_note(variance, method, units, scale)]
     draws = None
     failures: dict[str, int] = {}
     if variance == "bootstrap":
@@ -95,6 +101,8 @@ def infer(source: Source, sample: Sample, method: Method, fitted: Fitted, asked:
         errors = draws.std(axis=0, ddof=1).reshape(contrasts.shape)
         if failures:
             notes.append(f"{describe_failures(failures, replicates)} They are left out.")
+        if replicates < _FEW_REPLICATES:
+            notes.append(f"An error from only {replicates} replicates is itself rough.")
     else:
         if model is not None and (honest := model.for_errors()) is not model:
             summands = replace(estimator, model=honest).means(sample, fitted).summands
@@ -105,15 +113,15 @@ def infer(source: Source, sample: Sample, method: Method, fitted: Fitted, asked:
         ]
         errors = np.sqrt(np.max(variances, axis=0))
     errors[np.isnan(contrasts)] = np.nan
-    for cohort in sample.cohorts if design.by else ():
-        if any(units.is_single(sample.cell(cohort, arm)) for arm in sample.arms):
-            errors[cohort + 1] = np.nan
+    for line, arms in enumerate(estimator.subgroups(sample).values(), 1):
+        if any(len(units.totals(fitted.weights, rows)) == 1 for rows in arms):
+            errors[line] = np.nan
     if np.isnan(errors).any():
         notes.append(
-            "A cohort has no standard error where an arm is one row or cluster, and no ratio where "
-            "a mean is 0 or 1."
+            "A subgroup has no standard error where an arm is one row or cluster, and no ratio "
+            "where a mean is 0 or 1."
         )
-    notes += _cautions(sample, fitted, units, estimator, name, variance)
+    notes += cautions(sample, fitted, units, estimator, name, variance)
 
     arm_means = pd.Series(means.table[0, : len(design.levels)], list(design.levels), name=name)
     return Effect(
@@ -127,9 +135,18 @@ def infer(source: Source, sample: Sample, method: Method, fitted: Fitted, asked:
         contrasts.ravel(),
         errors.ravel(),
         contrasts.shape[1],
-        None if design.kind == "continuous" else arm_means,
+        None if design.kind == "continuous" or levels else arm_means,
         draws,
     )
+
+
+def _later_column(source: Source, given: Any, role: str) -> pd.Series:
+    if isinstance(given, str) and given not in source.data.columns:
+        raise InputError(
+            f"There is no column {given!r} (given as {role}) in the data as they were at the fit. "
+            f"{suggestion(given, source.data.columns)} Pass a newer column as a Series."
+        )
+    return source.per_row(given, role)
 
 
 def _check_scale(scale: str, name: str, outcome: Array, has_arms: bool) -> None:
@@ -151,65 +168,3 @@ def _folds(cross_fit: Any, by_default: bool) -> int | None:
     if isinstance(cross_fit, bool | np.bool_):
         return _DEFAULT_FOLDS if cross_fit else None
     return whole_number(cross_fit, "cross_fit", 2)
-
-
-def _error_note(variance: str, method: Method, units: Units, scale: str) -> str:
-    kind = {"fixed": "HC0 sandwich", "sandwich": "M-estimation sandwich"}.get(variance, variance)
-    of = " of the log ratio" if scale.endswith("ratio") else ""
-    over = f" over {units.description}" if units.description else ""
-    scope = "It takes the weights as known." if variance == "fixed" else None
-    return f"Standard error{of}: {kind}{over}. {scope or method.accounts_for(variance)}"
-
-
-def _cautions(
-    sample: Sample, fitted: Fitted, units: Units, estimator: Estimator, name: str, variance: str
-) -> list[str]:
-    design, model, notes = sample.design, estimator.model, []
-    if model is not None:
-        how = f"cross-fitted on {model.folds} folds" if model.folds else "fitted on all rows"
-        note = f"Doubly robust, with {type(model.estimator).__name__} in each arm, {how}."
-        if variance == "bootstrap":
-            note += " Each replicate refits it."
-        elif model.is_linear:
-            note += " The error counts its coefficients as estimated."
-        else:
-            note += (
-                " The error takes its predictions as known, which needs the weights to be right."
-            )
-            if not model.folds:
-                note += " It uses out-of-fold residuals, and cross_fit=True lessens the bias."
-        notes.append(note)
-    if variance != "bootstrap":
-        notes += _few_units(sample, fitted, units)
-    if design.kind != "survey":
-        if fitted.solved and name in sample.terms.names:
-            notes.append(f"{name} is among the balanced terms, so the weights remove its effect.")
-        notes.append("It is a causal effect only if there is no unmeasured confounding.")
-    return notes
-
-
-def _few_units(sample: Sample, fitted: Fitted, units: Units) -> list[str]:
-    """Warn where an arm, or an arm within a cohort, rests on few rows or clusters."""
-    n_terms = len(sample.terms.names) if fitted.solved else 0
-
-    def scarce(cohorts: Sequence[int]) -> float | None:
-        rows, fewest = np.inf, np.inf
-        for arm in sample.arms:
-            cells = [sample.cell(cohort, arm) for cohort in cohorts]
-            weights = np.concatenate([fitted.weights[cell] for cell in cells])
-            rows = min(rows, effective_size(weights))
-            if units.of_row is not None:
-                of_row = np.concatenate([units.of_row[cell] for cell in cells])
-                fewest = min(fewest, effective_size(np.bincount(of_row, weights).astype(float)))
-        fewest = min(fewest, rows)
-        return fewest if fewest < _FEW_UNITS or rows < 3 * n_terms * len(cohorts) else None
-
-    advice = "may be too small. Compare with variance='bootstrap'."
-    if (fewest := scarce(sample.cohorts)) is not None:
-        return [f"With as few as {fewest:,.0f} effective units, this large-sample error {advice}"]
-    small = [c for c in sample.cohorts if sample.design.by and scarce([c]) is not None]
-    if not small:
-        return []
-    named = ", ".join(map(sample.design.cohort_name, small[:3]))
-    more = f" and {len(small) - 3:,} more" if len(small) > 3 else ""
-    return [f"With few effective units, the large-sample errors for {named}{more} {advice}"]

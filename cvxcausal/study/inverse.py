@@ -7,10 +7,10 @@ from typing import Any
 
 import pandas as pd
 
-from cvxcausal.columns import read_factor
+from cvxcausal.columns import read_factor, suggestion
 from cvxcausal.errors import InputError
 from cvxcausal.problems.snapshot import snapshot
-from cvxcausal.study.design import read_treatment
+from cvxcausal.study.design import read_treatment, split_formula
 from cvxcausal.study.inverter import EXTREME, Inverter, extreme_scores
 from cvxcausal.study.logistic import LogisticScores
 from cvxcausal.study.sample import Sample
@@ -23,7 +23,7 @@ from cvxcausal.study.weighting import Weighting
 def inverse_propensity(
     data: pd.DataFrame,
     treatment: Hashable,
-    covariates: Any = (),
+    covariates: Any = None,
     propensity: Any = None,
     estimand: str = "ATE",
     *,
@@ -50,7 +50,7 @@ def inverse_propensity(
     ----------
     data : DataFrame
     treatment : column name
-        With two or more levels.
+        With two or more levels. Or a whole formula, as in `balance`.
     covariates : list of column names, or formula
         What the model sees and the diagnostics show. Optional if the scores are given.
     propensity : classifier, "logistic", column name, Series, array or DataFrame, optional
@@ -91,6 +91,7 @@ missing, sampling_weights
     False
     """
     source = Source.read(data, sampling_weights)
+    treatment, covariates = split_formula(data, treatment, covariates)
     estimand = choice(estimand, "estimand", ("ATE", "ATT", "ATC", "ATO"))
     if treatment_type == "continuous":
         raise InputError("A continuous treatment has no probability to invert. Use balance.")
@@ -124,6 +125,11 @@ def _scorer(
         raise InputError(
             "propensity='logistic' could mean the regression or the column of that name. Rename "
             "the column, or pass data['logistic']."
+        )
+    if isinstance(propensity, str) and not (is_logistic or propensity in source.data.columns):
+        raise InputError(
+            f"propensity={propensity!r} is neither 'logistic' nor a column of scores; an estimand "
+            f"goes in estimand=. {suggestion(propensity, ['logistic', *source.data.columns])}"
         )
     if not (is_logistic or propensity is None or hasattr(propensity, "get_params")):
         return read_scores(source, sample.design, propensity)

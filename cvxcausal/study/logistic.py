@@ -17,12 +17,15 @@ _PERFECT_LOSS = 1e-6
 
 
 class LogisticScores(Scorer):
-    """Unpenalised logistic regression on the terms; multinomial for more than two arms."""
+    """Unpenalised logistic regression on the terms; multinomial for more than two arms.
+
+    Its model is an array with each arm's intercept and slopes.
+    """
 
     description = "logistic regression"
 
     def score(self, sample: Sample, replicate: bool = False) -> Scores:
-        design = _whitened(sample)
+        design, means, basis = _whitened(sample)
         shares = sample.sampling / sample.sampling.sum()
         observed = np.eye(len(sample.arms))[sample.arm_of_row]
 
@@ -49,7 +52,10 @@ class LogisticScores(Scorer):
             )
         if not np.abs(result.jac).max() < _GRADIENT_LIMIT:
             raise SolveError(f"The logistic regression did not converge: {result.message}")
-        return Scores(np.exp(log_probabilities(result.x)))
+        lines = np.vstack([np.zeros(design.shape[1]), result.x.reshape(-1, design.shape[1])])
+        slopes = lines[:, 1:] @ basis.T
+        lines = np.c_[lines[:, 0] - slopes @ means, slopes]
+        return Scores(np.exp(log_probabilities(result.x)), lines)
 
 
 def logistic_influence(sample: Sample, probabilities: Array, sensitivity: Array) -> Array:
@@ -57,7 +63,7 @@ def logistic_influence(sample: Sample, probabilities: Array, sensitivity: Array)
 
     ``sensitivity[i, k]`` is the statistic's derivative in the log of row i's probability of arm k.
     """
-    design = _whitened(sample)
+    design = _whitened(sample)[0]
     shares = sample.sampling / sample.sampling.sum()
     in_logits = sensitivity - sensitivity.sum(axis=1, keepdims=True) * probabilities
     basis = whitening(_information(design, shares, probabilities))
@@ -66,15 +72,15 @@ def logistic_influence(sample: Sample, probabilities: Array, sensitivity: Array)
     return shares * (errors[:, 1:] * (design @ response.reshape(-1, design.shape[1]).T)).sum(axis=1)
 
 
-def _whitened(sample: Sample) -> Array:
-    """Give an intercept and uncorrelated columns that span the terms."""
+def _whitened(sample: Sample) -> tuple[Array, Array, Array]:
+    """Give an intercept and uncorrelated columns ``(terms - means) @ basis``; and those two."""
     matrix = sample.matrix()
     means, spread = covariance(matrix, sample.sampling)
     matrix -= means
     basis = whitening(spread)
     design = np.ones((len(matrix), 1 + basis.shape[1]), order="F")
     np.matmul(basis.T, matrix.T, out=design.T[1:])
-    return design
+    return design, means, basis
 
 
 def _information(design: Array, shares: Array, probabilities: Array) -> Array:

@@ -11,7 +11,7 @@ from sklearn.compose import ColumnTransformer
 from cvxcausal.errors import InputError
 from cvxcausal.problems.inputs import Array, Index
 from cvxcausal.propensity.folds import make_folds
-from cvxcausal.propensity.learners import seeded_copy, weight_keywords
+from cvxcausal.propensity.learners import learner_context, seeded_copy, weight_keywords
 from cvxcausal.study.estimator import Summand
 from cvxcausal.study.moments import covariance, whitening
 from cvxcausal.study.sample import Sample
@@ -128,10 +128,10 @@ class OutcomeModel:
         options = dict.fromkeys(keywords, sampling / sampling.mean())
         seen, unseen = (self.features.take(sample.rows[rows], axis=0) for rows in (train, test))
         try:
-            model.fit(seen, outcome[train], **options)
-            values = (
-                model.predict_proba(unseen)[:, 1] if _classifies(model) else model.predict(unseen)
-            )
+            with learner_context(len(train)):
+                model.fit(seen, outcome[train], **options)
+                is_chance = _classifies(model)
+                values = model.predict_proba(unseen)[:, 1] if is_chance else model.predict(unseen)
         except (ValueError, TypeError) as error:
             raise InputError(f"outcome_model failed: {error}") from error
         if not np.isfinite(values).all():

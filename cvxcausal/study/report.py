@@ -54,4 +54,4 @@ class Reported:
 
 
 def _number(value: float) -> str:
-    return f"{value:,.0f}" if 1e4 <= abs(value) < 1e12 else f"{value:.4g}"
+    return f"{value:.0f}" if 9999 <= abs(value) < 1e12 else f"{value:.4g}"

@@ -11,7 +11,7 @@ import pandas as pd
 
 from cvxcausal.columns import Factor, as_names, get_column, level_text, suggestion
 from cvxcausal.columns.memory import check_size
-from cvxcausal.columns.text import check_spellings
+from cvxcausal.columns.text import spelling
 from cvxcausal.errors import InputError
 from cvxcausal.problems.inputs import Array
 from cvxcausal.study.goals import PopulationGoals
@@ -40,11 +40,17 @@ def mapped_targets(
         else:
             shares.setdefault(column, {})[level] = float(value)
             recipes.append(Recipe(name, (str(column),), partial(_has_level, reader, column, level)))
+    absent = {}
     for column, given in shares.items():
-        _check_shares(_factor(reader, column), given)
+        factor = _factor(reader, column)
+        _check_shares(factor, given)
+        for level in given:
+            if not any(_matches(factor, level)):
+                near = suggestion(level, factor.levels)
+                absent[f"{column}={level}"] = f"{column!r} has no level {level!r}. {near}"
     check_size(len(source), len(recipes))
     terms, (matrix,) = materialise(recipes, [0, len(source)])
-    return terms, matrix, PopulationGoals(np.array(means))
+    return terms, matrix, PopulationGoals(np.array(means), absent_levels=absent)
 
 
 def frame_targets(
@@ -124,12 +130,19 @@ def _factor(reader: Reader, column: Hashable) -> Factor:
     return factor
 
 
+def _matches(factor: Factor, level: str) -> list[bool]:
+    return [level in (level_text(each), str(each), f"{each}.0") for each in factor.levels]
+
+
 def _has_level(reader: Reader, column: Hashable, level: str) -> Any:
     factor = _factor(reader, column)
-    matches = [level in (level_text(each), str(each), f"{each}.0") for each in factor.levels]
-    if not any(matches):
-        # A level may be absent from the sample, but not by a slip in its spelling.
-        check_spellings(column, [*factor.levels, level])
+    matches = _matches(factor, level)
+    # A level may be absent from the sample, but not by a slip in its spelling.
+    if not any(matches) and spelling(level) in map(spelling, factor.levels):
+        raise InputError(
+            f"The targets have {column}={level}, which the data spell differently. "
+            f"{suggestion(level, factor.levels)}"
+        )
     return np.array(matches)[factor.codes]
 
 

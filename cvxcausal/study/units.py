@@ -70,9 +70,11 @@ class Units:
         centres = np.add.reduceat(sums, self.counts.cumsum() - self.counts, axis=1) / self.counts
         return (sums - centres.repeat(self.counts, axis=1)) ** 2 @ factors.repeat(self.counts)
 
-    def is_single(self, rows: slice) -> bool:
-        """Say whether `rows` are all one unit."""
-        return rows.stop - rows.start == 1 if self.of_row is None else not np.ptp(self.of_row[rows])
+    def totals(self, weights: Array, rows: slice | Index) -> Array:
+        """Give the weight of each unit among `rows`."""
+        if self.of_row is None:
+            return weights[rows]
+        return np.bincount(pd.factorize(self.of_row[rows])[0], weights[rows]).astype(np.float64)
 
     def draw(self, generator: np.random.Generator) -> Index:
         """Count each row's draws: G - 1 of a stratum's G units, as Rao and Wu advise."""

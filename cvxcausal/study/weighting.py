@@ -1,11 +1,12 @@
 """The result of `balance`, `calibrate` and `inverse_propensity`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from cvxcausal.columns import suggestion
 from cvxcausal.errors import InputError
 from cvxcausal.study import diagnostics, labelling, table
 from cvxcausal.study.balancer import Balancer
@@ -44,6 +45,11 @@ class Weighting(Reported):
     def estimand(self) -> str:
         """The population that the weights represent."""
         return self._sample.design.estimand
+
+    @property
+    def treatment(self) -> Any:
+        """The treatment's column name; None after calibration."""
+        return self._sample.design.treatment
 
     @property
     def weights(self) -> pd.Series:
@@ -122,9 +128,9 @@ class Weighting(Reported):
     def propensity_model(self) -> Any:
         """The model behind `propensity`.
 
-        For entropy balancing, the implied log-odds coefficients against the control or reference
-        level. For `inverse_propensity` with a classifier, the fitted `StackedPropensity`, whose
-        classes are the levels' positions; otherwise None.
+        For entropy balancing and ``propensity="logistic"``, the log-odds coefficients against the
+        control or reference level. For a classifier, the fitted `StackedPropensity`, whose classes
+        are the levels' positions. For your own scores, None.
         """
         return labelling.model(self._sample, self._method, self._fitted)
 
@@ -154,6 +160,7 @@ class Weighting(Reported):
         Parameters
         ----------
         outcome : column name, Series or array
+            Numbers, or yes and no. A name refers to the data as they were at the fit.
         scale : {"difference", "risk_ratio", "odds_ratio"}
             A continuous treatment gives the weighted least-squares slope.
         cluster, strata : column name, Series or array, optional
@@ -187,22 +194,9 @@ class Weighting(Reported):
         """
         if self._sample.design.kind == "survey":
             raise InputError("Calibrated weights have no treatment. Use mean() instead.")
-        return self._infer(
-            Request(
-                outcome,
-                scale,
-                cluster,
-                strata,
-                variance,
-                outcome_model,
-                cross_fit,
-                reference,
-                replicates,
-                random_state,
-                n_jobs,
-                progress,
-            )
-        )
+        resampling = replicates, random_state, n_jobs, progress
+        request = Request(outcome, cluster, strata, variance, *resampling, scale, outcome_model)
+        return self._infer(replace(request, cross_fit=cross_fit, reference=reference))
 
     def mean(
         self,
@@ -211,6 +205,7 @@ class Weighting(Reported):
         strata: Any = None,
         variance: str = "sandwich",
         *,
+        by: Any = None,
         replicates: int = 1000,
         random_state: int | None = 0,
         n_jobs: int | None = None,
@@ -218,28 +213,15 @@ class Weighting(Reported):
     ) -> Effect:
         """Estimate an outcome's population mean from calibrated weights.
 
-        The arguments are those of `effect`.
+        An outcome with text levels gives each level's share. `by`, a column name, Series or array,
+        adds the mean within each of its levels. The other arguments are those of `effect`.
         """
         if self._sample.design.kind != "survey":
             raise InputError(
                 "mean() is for calibrated weights. Use effect(), whose means are each level's."
             )
-        return self._infer(
-            Request(
-                outcome,
-                "difference",
-                cluster,
-                strata,
-                variance,
-                None,
-                None,
-                None,
-                replicates,
-                random_state,
-                n_jobs,
-                progress,
-            )
-        )
+        resampling = replicates, random_state, n_jobs, progress
+        return self._infer(Request(outcome, cluster, strata, variance, *resampling, by=by))
 
     def balance_table(
         self, covariates: Any = None, *, cohort: Any = None, ks: bool = True, **expansion: Any
@@ -267,6 +249,9 @@ class Weighting(Reported):
             and ``fitted`` whether the weights were fitted on the term. A continuous treatment has
             ``correlation`` and ``mean``.
         """
+        known = [each.name for each in fields(Expansion)]
+        for name in expansion.keys() - known:
+            raise InputError(f"balance_table has no argument {name!r}. {suggestion(name, known)}")
         sample, weights = self._sample, self._fitted.weights
         cohorts = list(sample.cohorts)
         if cohort is not None:
@@ -300,7 +285,7 @@ class Weighting(Reported):
         Parameters
         ----------
         tolerances : sequence of float, optional
-            Each applies to every term. The default runs from 0 to 0.2.
+            Each applies to every term that the fit did not free. The default runs from 0 to 0.2.
         outcome : column name, Series or array, optional
             Add the pooled effect or mean, and its standard error.
 
@@ -322,6 +307,7 @@ class Weighting(Reported):
     def _report(self, details: Any = ()) -> Report:
         title = diagnostics.title(self._sample, self._method)
         sizes = self.weight_table().set_axis(map(self._sample.design.arm_name, self._sample.arms))
+        sizes = sizes.rename(columns={"min": "min/mean", "max": "max/mean"})
         return Report.of(title, [sizes, *details, *self.certificate.statement, *self.notes])
 
     def _infer(self, request: Request) -> Effect:

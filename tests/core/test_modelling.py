@@ -247,3 +247,25 @@ def test_rows_off_the_boundary_have_stationary_bound_multipliers():
     scores = solution.duals["total"] + (features - target) @ solution.multipliers
     np.testing.assert_allclose(5 * solution.weights - 1, scores + solution.duals["lower"], 0, 1e-9)
     assert solution.duals["lower"].max() > 1
+
+
+@pytest.mark.parametrize(
+    "squares", [cp.sum_squares, lambda w: cp.sum(w**2)], ids=["sum_squares", "power"]
+)
+def test_a_floor_on_the_effective_size_solves_however_it_is_written(squares, rng):
+    features = rng.standard_normal((5000, 3))
+    target, kinds = [0.5, 0.2, 0], (cc.EntropyBalancing, cc.QuadraticBalancing)
+    floor = np.mean([cc.solve(kind(features, target)).ess for kind in kinds])
+
+    def solved(rule):
+        return cc.solve(
+            cc.EntropyBalancing(features, target, constraints=lambda v: [rule(v.weights)])
+        )
+
+    squared, rooted = (
+        solved(lambda w: squares(w) <= 1 / floor),
+        solved(lambda w: cp.norm(w) <= floor**-0.5),
+    )
+    assert squared.ess == pytest.approx(floor)
+    chain_rule = rooted.duals["constraint_0"] * floor**0.5 / 2
+    assert squared.duals["constraint_0"] == pytest.approx(chain_rule, rel=1e-3)

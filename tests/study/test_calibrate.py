@@ -63,7 +63,7 @@ def test_a_zero_share_removes_a_level():
     ("targets", "message"),
     [
         ({"color=red": 0.3}, "Did you mean 'colour'"),
-        ({"colour=Red": 0}, "'red' and 'Red'"),
+        ({"colour=Red": 0}, "spell differently. Did you mean 'red'"),
         ({"colour": 0.3}, "is a factor"),
         ({"colour=red": 120}, "Divide counts"),
         ({"colour": {"red": 0.33, "green": 0.33, "blue": 0.33}}, "sum to 0.99"),
@@ -98,3 +98,32 @@ def test_means_and_effects_are_not_mixed_up():
         cc.calibrate(DATA, {"x": 0}).effect("y")
     with pytest.raises(cc.InputError, match=r"Use effect\(\)"):
         cc.balance(DATA, "treat", "x").mean("y")
+
+
+def test_shares_and_domain_means_are_weighted_means():
+    fit = cc.calibrate(DATA, {"x": 0.2, "colour=red": 0.5}, "s")
+    weights, shares = fit.weights, fit.mean("colour", by="site")
+    overall = weights.groupby(DATA["colour"]).sum() / weights.sum()
+    within = pd.crosstab(DATA["site"], DATA["colour"], weights, aggfunc="sum", normalize="index")
+    assert_allclose(shares.estimate, overall)
+    assert_allclose(shares.to_frame()["estimate"], [*overall, *within.to_numpy().ravel()])
+    assert shares.to_frame().index[-1] == "colour=red | site=south"
+    assert shares.std_error["colour=red"] < 1e-12
+
+    sandwich, bootstrap = (
+        fit.mean("y", by="site", variance=variance).to_frame()["std_error"]
+        for variance in ("sandwich", "bootstrap")
+    )
+    assert_allclose(sandwich.iloc[0], fit.mean("y").std_error)
+    assert_allclose(bootstrap, sandwich, 0.1)
+
+
+def test_a_domain_of_one_row_has_no_error():
+    means = cc.calibrate(DATA, {"x": 0.2}).mean("y", by=DATA.index == 0).to_frame()
+    assert_allclose(means["estimate"].iloc[-1], DATA["y"][0])
+    assert means["std_error"].isna().tolist() == [False, False, True]
+
+
+def test_a_misspelt_level_gets_a_suggestion():
+    with pytest.raises(cc.InfeasibleError, match=r"no level 'gren'\. Did you mean 'green'"):
+        cc.calibrate(DATA, {"colour": {"gren": 0.3}})

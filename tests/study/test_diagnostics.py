@@ -157,3 +157,32 @@ def test_a_study_loads_only_what_it_uses():
         "print([name for name in ('sklearn', 'matplotlib', 'formulaic') if name in sys.modules])"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
+
+
+def test_notes_speak_of_imbalance_only_where_some_is_left():
+    capped = cc.balance(DATA, "treat", ["x"], constraints=lambda v: [v.weights <= 0.05])
+    assert "imbalance" not in " ".join(capped.notes + capped.effect("y", variance="fixed").notes)
+    untouched = cc.balance(DATA, "treat", ["x"], tolerance=5)
+    assert "has not moved the weights" in " ".join(untouched.notes)
+    gap = untouched.certificate.max_imbalance
+    assert f"{gap:.2g} SD from its target" in " ".join(untouched.effect("y").notes)
+
+
+def test_the_frontier_leaves_freed_terms_free():
+    fit = cc.balance(
+        DATA.assign(only=DATA["treat"]), "treat", ["x", "only"], tolerance={"only": np.inf}
+    )
+    assert_allclose(fit.frontier([0])["ess"], cc.balance(DATA, "treat", ["x"]).ess[0])
+
+
+def test_a_love_plot_compares_fits():
+    rough = cc.inverse_propensity(DATA, "treat", COVARIATES, "logistic", "ATT")
+    ax = cc.plots.love({"exact": FIT, "logistic": rough}, Figure().subplots())
+    assert [text.get_text() for text in ax.get_legend().get_texts()][1:] == ["exact", "logistic"]
+    assert_allclose(sorted(ax.lines[2].get_xdata()), sorted(rough.certificate.imbalance.abs()))
+
+
+@pytest.mark.parametrize("name", ["love", "weights", "multipliers", "overlap", "frontier"])
+def test_plots_say_what_they_take(name):
+    with pytest.raises(cc.InputError, match="Cannot plot a list"):
+        getattr(cc.plots, name)([FIT])

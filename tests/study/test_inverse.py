@@ -150,7 +150,7 @@ def test_a_level_without_treated_rows_drops_out_of_the_logistic_att():
     ("options", "message"),
     [
         ({"propensity": "x"}, "'x'.*between 0 and 1"),
-        ({"propensity": "logistc"}, "no column 'logistc'"),
+        ({"propensity": "logistc"}, "Did you mean 'logistic'"),
         ({"propensity": np.full((len(DATA), 2), 0.4)}, "sum to 1"),
         ({"propensity": DATA["e"].iloc[1:]}, "lacks 1"),
         ({"treatment": "arm"}, "3 levels"),
@@ -221,3 +221,13 @@ def test_a_stack_with_lambdas_pickles_in_its_weighting():
     stack = cc.StackedPropensity(cv=2, constraints=lambda v: [v.weights <= 0.5])
     fit = pickle.loads(pickle.dumps(cc.inverse_propensity(DATA.head(150), "treat", ["x"], stack)))
     assert fit.propensity_model.weights_.max() <= 0.5 + 1e-6
+
+
+@pytest.mark.parametrize("treatment", ["treat", "arm"])
+def test_the_logistic_models_coefficients_give_its_scores(treatment):
+    fit = cc.inverse_propensity(DATA, f"{treatment} ~ x + z + colour", propensity="logistic")
+    model = pd.DataFrame(fit.propensity_model)
+    log_odds = model.iloc[0] + fit.terms @ model.iloc[1:]
+    odds = np.exp(log_odds).to_numpy()
+    scores = pd.DataFrame(fit.propensity).to_numpy()[:, -odds.shape[1] :]
+    assert_allclose(odds / (1 + odds.sum(axis=1, keepdims=True)), scores)

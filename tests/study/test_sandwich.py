@@ -266,3 +266,8 @@ def test_a_fit_keeps_the_constants_that_its_terms_had():
     before = [each.effect("y").std_error for each in (fit, charged)]
     radius, price.value = 5, 100
     assert [each.effect("y").std_error for each in (fit, charged)] == before
+
+
+@pytest.mark.parametrize("outcome", ["y", "arm"])
+def test_domain_means_and_shares(outcome):
+    check(lambda s: cc.calibrate(DATA, {"x": 0.2}, s).mean(outcome, CLUSTER, by="site"))

@@ -84,7 +84,9 @@ def test_a_column_name_is_never_read_as_a_formula():
         ("y ~ x", "left side"),
         ("x | site", "by="),
         ("x +* (", "neither a column name nor a formula"),
-        (".", "neither a column name nor a formula"),
+        (".", "List the covariates"),
+        ("x + I(z^2)", "a power is"),
+        ("x + factor(site)", "R's factor is C"),
         ("1", "nothing to balance"),
     ],
 )
@@ -206,7 +208,8 @@ def test_a_divergence_object():
         ({"treatment": "arm", "treatment_type": "binary"}, "3 levels"),
         ({"treatment": "dose", "treatment_type": "continuous", "focal": 1}, "no levels"),
         ({"estimand": "ATE", "focal": 1}, "Leave it out"),
-        ({"estimand": "ATO"}, "estimand must be one of"),
+        ({"estimand": "ATO"}, "Use inverse_propensity"),
+        ({"estimand": "ATX"}, "estimand must be one of"),
         ({"reference": 1}, "treated against control"),
         ({"by": "treat"}, "no rows for the arm treat=1 in the cohort treat=0"),
         ({"divergence": "entropie"}, "Did you mean 'entropy'"),
@@ -249,3 +252,16 @@ def test_a_cohort_in_one_cluster_has_no_error():
     cluster = DATA["clinic"].where(DATA["site"] == "north", -1)
     effect = cc.balance(DATA, "treat", ["x"], by="site").effect("y", cluster=cluster)
     assert list(effect.to_frame()["std_error"].isna()) == [False, False, True]
+
+
+def test_a_whole_formula_a_series_for_by_and_a_yes_or_no_outcome():
+    expected = cc.balance(DATA, "treat", ["x", "z"], by="site").effect("event").to_frame()
+    fit = cc.balance(DATA, "treat ~ x + z", by=DATA["site"][::-1])
+    effect = fit.effect(DATA["event"].map({0: "No", 1: "Yes"}))
+    assert effect.to_frame().equals(expected)
+    assert effect.p_value == expected["p_value"].iloc[0]
+
+
+def test_a_frame_of_covariates_is_not_taken_for_its_names():
+    with pytest.raises(cc.InputError, match="whose values would go unused"):
+        cc.balance(DATA, "treat", DATA[["x"]] ** 2)

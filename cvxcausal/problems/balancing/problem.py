@@ -30,7 +30,7 @@ from cvxcausal.problems.inputs import (
     require,
 )
 from cvxcausal.problems.results import Certificate, Solution, Stats
-from cvxcausal.problems.terms import Terms, scatter
+from cvxcausal.problems.terms import SLIGHT_IMBALANCE, Terms, scatter
 
 
 class Balancing(Problem):
@@ -104,9 +104,10 @@ class Balancing(Problem):
             require(scale > 0, scale, "scale", "Every SD must be positive.", table.columns)
         terms = None
         if constraints is not None or penalty is not None:
-            sizes = {"weights": n_rows, "imbalance": n_terms}
+            uneven = base * np.resize([0.5, 1.5], n_rows)
+            typical = {"weights": uneven, "imbalance": np.full(n_terms, SLIGHT_IMBALANCE)}
             listed = list(range(n_terms) if self._names is None else self._names)
-            terms = Terms(constraints, penalty, sizes, base_weights=base, names=listed)
+            terms = Terms(constraints, penalty, typical, base_weights=base, names=listed)
         scale = read_only(moments.spread if scale is None else scale)
         link = Link(self.divergence, bounds)
         pose = Pose(

@@ -11,6 +11,7 @@ from cvxcausal.problems.base import Answer
 from cvxcausal.problems.checked import solve_checked
 from cvxcausal.problems.inputs import Array, label_of, labelled, term_name
 from cvxcausal.problems.results import Solution, Stats, frozen_duals
+from cvxcausal.problems.terms import EXACT_ALREADY
 
 
 def dual_point(pose: Pose, answer: Answer) -> tuple[Array, Array | None]:
@@ -106,9 +107,6 @@ def _notes(
             "Terms are collinear, so the multipliers are not unique: these are the least in "
             "norm on the standardised scale."
         )
-    if pose.terms is not None and not pose.terms.on_weights and not pose.tolerance.any():
-        notes.append(
-            "tolerance=0 balances every term exactly, so your terms on v.imbalance "
-            "change nothing. Pass tolerance=np.inf to leave the imbalance to them."
-        )
+    if pose.terms is not None and pose.terms.on_imbalance and not pose.tolerance.any():
+        notes.append(EXACT_ALREADY)
     return tuple(notes)

@@ -31,7 +31,7 @@ from cvxcausal.problems.results import Certificate, Solution, Stats, frozen_dual
 from cvxcausal.problems.stacking import programs
 from cvxcausal.problems.stacking.oracle import Loss, Rows, StackingOracle
 from cvxcausal.problems.stacking.sides import Balance, Sides, SidesKink
-from cvxcausal.problems.terms import Terms
+from cvxcausal.problems.terms import SLIGHT_IMBALANCE, Terms
 
 
 class Stacking(Problem):
@@ -82,16 +82,19 @@ class Stacking(Problem):
         require((treated == 0) | (treated == 1), treated, "treatment", remedy, table.rows)
         shares = as_shares(sample_weights, "sample_weights", n_rows, table.rows)
 
-        self._balance, sizes = None, {"weights": n_candidates}
+        self._balance, typical = (
+            None,
+            {"weights": np.eye(1, n_candidates)[0] / 2 + 0.5 / n_candidates},
+        )
         if features is not None:
             self._balance = _read_balance(table, treated, shares, features, tolerance)
-            sizes["imbalance"] = len(self._balance.scale)
+            typical["imbalance"] = np.full(len(self._balance.scale), SLIGHT_IMBALANCE)
         elif tolerance is not None:
             raise InputError("tolerance limits the imbalance of features. Pass features= too.")
         self.terms = None
         if constraints is not None or penalty is not None:
             names = list(range(n_candidates) if table.columns is None else table.columns)
-            self.terms = Terms(constraints, penalty, sizes, names=names)
+            self.terms = Terms(constraints, penalty, typical, names=names)
 
         keep = slice(None) if sample_weights is None or shares.all() else shares > 0
         self._rows, self._notes = self._prepare(table.values[keep], treated[keep], shares[keep])
