@@ -38,11 +38,11 @@ def column_moments(table: Table, shares: Array, name: str) -> Moments:
         squares = block * block
         if remoteness is not None:
             np.subtract(squares.dot(precision), block @ pull, out=remoteness[rows])
-        return np.array([column_sums(share, block), share.dot(squares)])
+        return np.array([column_sums(share, block), column_sums(share, squares)])
 
     with np.errstate(over="ignore", invalid="ignore"):
         if remoteness is not None:
-            pilot = values[:: len(values) // 300]
+            pilot = np.asarray(values[:: len(values) // 300])
             middle, variance = pilot.mean(axis=0), pilot.var(axis=0)
             precision = 1 / np.where(variance > 1e-16 * middle**2, variance, 1e-3 * (1 + middle**2))
             pull = 2 * precision * middle
@@ -52,7 +52,7 @@ def column_moments(table: Table, shares: Array, name: str) -> Moments:
         column = label_of(table.columns, np.isfinite(square).argmin())
         raise InputError(f"Column {column!r} of {name} is too large to square. Rescale it.")
     variance = square - mean * mean
-    cancelled = np.flatnonzero(variance * SAFE_OFFSET**2 <= square)
+    cancelled = np.flatnonzero(variance * SAFE_OFFSET**2 < square)
     for column in cancelled:
         pivot = values[shares.argmax(), column]
         centred = values[:, column] - pivot

@@ -2,13 +2,15 @@
 
 from collections.abc import Mapping
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
+from scipy import sparse
 
 from cvxcausal.errors import InputError
+from cvxcausal.problems.mixed import ColumnWriter, Mixed
 
 Array = NDArray[np.float64]
 Index = NDArray[np.intp]
@@ -96,6 +98,18 @@ def as_matrix(values: Any, name: str) -> Table:
     if not (matrix.flags.c_contiguous or matrix.flags.f_contiguous):
         matrix = np.ascontiguousarray(matrix)  # BLAS cannot take strided rows
     return Table(read_only(matrix), rows, columns)
+
+
+def as_features(values: Any, name: str) -> Table:
+    """Read a matrix that may also be sparse. The table then holds a stand-in for an array."""
+    if sparse.issparse(values) and values.ndim == 2 and 0 not in values.shape:
+        writer, columns = ColumnWriter(*values.shape), sparse.csc_array(values)
+        for column in range(values.shape[1]):
+            writer.write(_floats(columns[:, [column]].toarray().ravel(), name))
+        values = writer.matrix()
+    if isinstance(values, Mixed):
+        return Table(cast(Array, values), None, None)
+    return as_matrix(values, name)
 
 
 def align_rows(values: Any, labels: pd.Index, name: str) -> Any:

@@ -8,6 +8,7 @@ import cvxpy as cp
 import numpy as np
 from scipy import sparse
 
+from cvxcausal.problems.blocks import column_sums
 from cvxcausal.problems.checked import solve_checked
 from cvxcausal.problems.inputs import Array, Index
 
@@ -94,7 +95,7 @@ class Reach:
         n_rows, n_terms = self.points.shape
         mass = np.bincount(groups, self.base)
         pooling = sparse.csc_array((self.base / mass[groups], groups, np.arange(n_rows + 1)))
-        means = pooling @ self.points
+        means = column_sums(pooling, self.points)
         weights = cp.Variable(len(mass), bounds=[self.low * mass, self.high * mass])
         allowed = cp.Variable(n_terms, bounds=[-self.radius, self.radius])
         attained, distance = cp.Variable(n_terms), cp.Variable(nonneg=True)

@@ -179,7 +179,7 @@ def _dose_goals(source: Source, sample: Sample, expansion: Expansion, degree: in
         terms, (matrix,) = build_terms(source, np.arange(len(source)), everyone, higher)
         recipes += [
             Recipe(term, (), column.view)
-            for term, column in zip(terms.names, matrix.T, strict=True)
+            for term, column in zip(terms.names, np.asarray(matrix).T, strict=True)
             if term not in sample.terms.names
         ]
     terms, (held,) = materialise(recipes, everyone)

@@ -67,9 +67,11 @@ class ArmGoals(Goals):
 
     def targets(self, sample: Sample, cohort: int, samplings: Array) -> Array:
         mean = sample.target_moments(cohort).mean
-        gaps = np.concatenate([sample.block(cohort, arm) - mean for arm in sample.target_arms])
-        samplings = samplings[:, sample.target(cohort)]
-        return mean + samplings @ gaps / samplings.sum(axis=1, keepdims=True)
+        gaps = sum(
+            samplings[:, sample.cell(cohort, arm)] @ (sample.block(cohort, arm) - mean)
+            for arm in sample.target_arms
+        )
+        return mean + gaps / samplings[:, sample.target(cohort)].sum(axis=1, keepdims=True)
 
     def slack_share(self, sample: Sample) -> float:
         # Two arms that are each within half of the tolerance are within it of each other.

@@ -7,8 +7,9 @@ from scipy.optimize import minimize
 from scipy.special import log_softmax
 
 from cvxcausal.errors import InputError, SolveError
+from cvxcausal.problems.balancing.design import make_design
 from cvxcausal.problems.inputs import Array
-from cvxcausal.study.moments import covariance, whitening
+from cvxcausal.study.moments import covariance, pool, whitening
 from cvxcausal.study.sample import Sample
 from cvxcausal.study.scores import Scorer, Scores
 
@@ -25,24 +26,21 @@ class LogisticScores(Scorer):
     description = "logistic regression"
 
     def score(self, sample: Sample, replicate: bool = False) -> Scores:
-        design, means, basis = _whitened(sample)
+        design = _Whitened(sample)
         shares = sample.sampling / sample.sampling.sum()
-        observed = np.eye(len(sample.arms))[sample.arm_of_row]
+        observed = shares * np.equal.outer(sample.arms, sample.arm_of_row)
 
         def log_probabilities(coefficients: Array) -> Array:
-            logits = np.zeros(observed.shape, order="F")
-            logits[:, 1:] = design @ coefficients.reshape(-1, design.shape[1]).T
-            return log_softmax(logits, axis=1)
+            return log_softmax(design.logits(coefficients), axis=0)
 
         def loss(coefficients: Array) -> tuple[float, Array]:
             logs = log_probabilities(coefficients)
-            errors = shares[:, None] * (np.exp(logs) - observed)
-            return -float(shares @ (logs * observed).sum(axis=1)), (errors.T[1:] @ design).ravel()
+            return -float(np.vdot(observed, logs)), design.sums(shares * np.exp(logs) - observed)
 
         def hessian(coefficients: Array) -> Array:
-            return _information(design, shares, np.exp(log_probabilities(coefficients)))
+            return design.information(shares, np.exp(log_probabilities(coefficients)))
 
-        start = np.zeros((len(sample.arms) - 1) * design.shape[1])
+        start = np.zeros((len(sample.arms) - 1) * design.width)
         result = minimize(loss, start, jac=True, hess=hessian, method="trust-exact", tol=1e-10)
         if result.fun < _PERFECT_LOSS:
             raise InputError(
@@ -52,10 +50,10 @@ class LogisticScores(Scorer):
             )
         if not np.abs(result.jac).max() < _GRADIENT_LIMIT:
             raise SolveError(f"The logistic regression did not converge: {result.message}")
-        lines = np.vstack([np.zeros(design.shape[1]), result.x.reshape(-1, design.shape[1])])
-        slopes = lines[:, 1:] @ basis.T
-        lines = np.c_[lines[:, 0] - slopes @ means, slopes]
-        return Scores(np.exp(log_probabilities(result.x)), lines)
+        lines = np.vstack([np.zeros(design.width), result.x.reshape(-1, design.width)])
+        slopes = lines[:, 1:] @ design.basis.T
+        lines = np.c_[lines[:, 0] - slopes @ design.means, slopes]
+        return Scores(np.exp(log_probabilities(result.x)).T, lines)
 
 
 def logistic_influence(sample: Sample, probabilities: Array, sensitivity: Array) -> Array:
@@ -63,30 +61,50 @@ def logistic_influence(sample: Sample, probabilities: Array, sensitivity: Array)
 
     ``sensitivity[i, k]`` is the statistic's derivative in the log of row i's probability of arm k.
     """
-    design = _whitened(sample)[0]
+    design = _Whitened(sample)
     shares = sample.sampling / sample.sampling.sum()
     in_logits = sensitivity - sensitivity.sum(axis=1, keepdims=True) * probabilities
-    basis = whitening(_information(design, shares, probabilities))
-    response = basis @ (basis.T @ (in_logits.T[1:] @ design).ravel())
-    errors = np.eye(len(sample.arms))[sample.arm_of_row] - probabilities
-    return shares * (errors[:, 1:] * (design @ response.reshape(-1, design.shape[1]).T)).sum(axis=1)
+    basis = whitening(design.information(shares, probabilities.T))
+    response = basis @ (basis.T @ design.sums(in_logits.T))
+    errors = np.equal.outer(sample.arms, sample.arm_of_row) - probabilities.T
+    return shares * (errors * design.logits(response)).sum(axis=0)
 
 
-def _whitened(sample: Sample) -> tuple[Array, Array, Array]:
-    """Give an intercept and uncorrelated columns ``(terms - means) @ basis``; and those two."""
-    matrix = sample.matrix()
-    means, spread = covariance(matrix, sample.sampling)
-    matrix -= means
-    basis = whitening(spread)
-    design = np.ones((len(matrix), 1 + basis.shape[1]), order="F")
-    np.matmul(basis.T, matrix.T, out=design.T[1:])
-    return design, means, basis
+class _Whitened:
+    """An intercept, and uncorrelated columns ``(terms - means) @ basis`` that span the terms."""
 
+    def __init__(self, sample: Sample) -> None:
+        self._cells = [sample.cell(0, arm) for arm in sample.arms]
+        self.means = pool([sample.arm_moments(arm) for arm in sample.arms]).mean
+        spread = np.zeros((len(self.means), len(self.means)))
+        for cell, block in zip(self._cells, sample.blocks, strict=True):
+            mean, within = covariance(block, sample.sampling[cell])
+            share = sample.sampling[cell].sum() / sample.sampling.sum()
+            spread += share * (within + np.outer(mean - self.means, mean - self.means))
+        self.basis = whitening(spread)
+        self.width, sds = 1 + self.basis.shape[1], np.sqrt(np.diag(spread).clip(0))
+        self._parts = [make_design(block, self.means, self.basis, sds) for block in sample.blocks]
 
-def _information(design: Array, shares: Array, probabilities: Array) -> Array:
-    free, width = probabilities.T[1:], design.shape[1]
-    information = np.empty((len(free), width, len(free), width))
-    for j, k in itertools.combinations_with_replacement(range(len(free)), 2):
-        block = design.T @ (design * (shares * free[j] * ((j == k) - free[k]))[:, None])
-        information[j, :, k] = information[k, :, j] = block
-    return information.reshape(len(free) * width, -1)
+    def logits(self, coefficients: Array) -> Array:
+        """Give a line for each arm, the first of them zero."""
+        lines = coefficients.reshape(-1, self.width)
+        logits = np.zeros((1 + len(lines), self._cells[-1].stop))
+        for cell, part in zip(self._cells, self._parts, strict=True):
+            for line, out in zip(lines, logits[1:], strict=True):
+                part.scores(slice(None), line, out[cell])
+        return logits
+
+    def sums(self, lines: Array) -> Array:
+        """Give the weighted sums of the columns for each line but the first, joined end to end."""
+        pairs = list(zip(self._cells, self._parts, strict=True))
+        return np.ravel([sum(p.sums(slice(None), line[c]) for c, p in pairs) for line in lines[1:]])
+
+    def information(self, shares: Array, probabilities: Array) -> Array:
+        free = probabilities[1:]
+        information = np.zeros((len(free), self.width, len(free), self.width))
+        for j, k in itertools.combinations_with_replacement(range(len(free)), 2):
+            weights = shares * free[j] * (1 - free[k] if j == k else free[k])
+            for cell, part in zip(self._cells, self._parts, strict=True):
+                information[j, :, k] += part.gram(weights[cell]) * (1 if j == k else -1)
+            information[k, :, j] = information[j, :, k]
+        return information.reshape(len(free) * self.width, -1)

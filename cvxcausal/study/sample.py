@@ -64,7 +64,7 @@ class Sample:
         """Resample, by sorted positions."""
         edges = positions.searchsorted(self.edges).tolist()
         blocks = [
-            block.T.take(positions[edges[cell] : edges[cell + 1]] - self.edges[cell], axis=1).T
+            _take_rows(block, positions[edges[cell] : edges[cell + 1]] - self.edges[cell])
             for cell, block in enumerate(self.blocks)
         ]
         rows, sampling = self.rows[positions], self.sampling[positions]
@@ -174,3 +174,8 @@ class Sample:
             overall = pool([self.arm_moments(arm) for arm in self.arms]).variance(uncorrected)
             variance = np.where(constant, np.where(overall > 0, overall, 1), variance)
         return np.sqrt(variance), constant
+
+
+def _take_rows(block: Array, rows: Index) -> Array:
+    """Indexing an array would give up its layout by columns."""
+    return block.T.take(rows, axis=1).T if isinstance(block, np.ndarray) else block[rows]

@@ -133,16 +133,14 @@ def _ks(sample: Sample, stages: list[list[_Group]], pairs: list[tuple[int, int]]
         for groups in stages
         for a, b in pairs
     ]
-    for j, two_valued in enumerate(sample.terms.two_valued):
+    for stage, groups in enumerate(stages):  # with two values, the gap is the difference in shares
+        gaps[stage] = np.abs(_differences(groups, pairs)) / sample.terms.steps
+    for j in np.flatnonzero(~sample.terms.two_valued):
         values = np.concatenate([block[:, j] for group in stages[0] for block in group.blocks])
-        if two_valued:
-            lower = (values == values[0]).astype(np.float64)
-            largest = [abs(lower @ each) for each in signed]
-        else:
-            order = values.argsort()
-            ordered = values[order]
-            steps = np.flatnonzero(ordered[1:] != ordered[:-1])
-            largest = [np.abs(each[order].cumsum()[steps]).max(initial=0) for each in signed]
+        order = values.argsort()
+        ordered = values[order]
+        steps = np.flatnonzero(ordered[1:] != ordered[:-1])
+        largest = [np.abs(each[order].cumsum()[steps]).max(initial=0) for each in signed]
         gaps[:, j] = np.reshape(largest, (len(stages), -1)).max(axis=1)
     return gaps
 

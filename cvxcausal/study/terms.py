@@ -4,7 +4,7 @@ import itertools
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from cvxcausal.columns import as_names, get_column, suggestion
 from cvxcausal.columns.memory import check_size
 from cvxcausal.errors import InputError
 from cvxcausal.problems.inputs import Array, Index
+from cvxcausal.problems.mixed import ColumnWriter
 from cvxcausal.study.source import Source, choice, whole_number
 from cvxcausal.study.variables import Reader, Recipe, Variable, is_two_valued, product
 
@@ -39,14 +40,19 @@ class Expansion:
 class Terms:
     """What the columns of a term matrix are.
 
-    `plain` maps each covariate to whether it was declared a factor, if the terms are no more than
-    the covariates themselves; otherwise it is None.
+    `steps` has the distance between a term's two values, or NaN if it has more. `plain` maps each
+    covariate to whether it was declared a factor, if the terms are no more than the covariates
+    themselves; otherwise it is None.
     """
 
     names: tuple[str, ...]
     sources: tuple[tuple[str, ...], ...]
-    two_valued: NDArray[np.bool_]
+    steps: Array
     plain: Mapping[Hashable, bool] | None = None
+
+    @cached_property
+    def two_valued(self) -> NDArray[np.bool_]:
+        return ~np.isnan(self.steps)
 
 
 def build_terms(
@@ -99,20 +105,23 @@ def materialise(
     if repeated:
         raise InputError(f"Two terms would be called {repeated[0]!r}. Rename one of their columns.")
     runs = [slice(start, stop) for start, stop in itertools.pairwise(edges)]
-    blocks = [np.empty((run.stop - run.start, len(recipes)), order="F") for run in runs]
-    two_valued = np.empty(len(recipes), dtype=bool)
+    writers = [ColumnWriter(run.stop - run.start, len(recipes)) for run in runs]
+    steps = np.ones(len(recipes))
     with np.errstate(over="ignore", invalid="ignore"):
         for j, recipe in enumerate(recipes):
             values = recipe.values()
-            for run, block in zip(runs, blocks, strict=True):
-                block[:, j] = values[run]
-            if values.dtype != bool and not values @ values < _LARGEST_VALUE**2:
+            for run, writer in zip(runs, writers, strict=True):
+                writer.write(values[run])
+            if values.dtype == bool:
+                continue
+            if not values @ values < _LARGEST_VALUE**2:
                 raise InputError(
                     f"The term {recipe.name!r} is infinite, or too large to square, on some rows. "
                     "Rescale its columns or change the expression."
                 )
-            two_valued[j] = values.dtype == bool or is_two_valued(values)
-    return Terms(names, tuple(recipe.sources for recipe in recipes), two_valued, plain), blocks
+            steps[j] = (np.ptp(values) or 1) if is_two_valued(values) else np.nan
+    terms = Terms(names, tuple(recipe.sources for recipe in recipes), steps, plain)
+    return terms, [writer.matrix() for writer in writers]
 
 
 def powers(recipe: Recipe, degree: int) -> list[Recipe]:

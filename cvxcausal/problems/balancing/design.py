@@ -5,6 +5,7 @@ import numpy as np
 from cvxcausal.problems.blocks import SMALL_CELLS, column_sums, gram, sum_blocks
 from cvxcausal.problems.conditioning import SAFE_OFFSET
 from cvxcausal.problems.inputs import Array
+from cvxcausal.problems.mixed import Mixed
 
 
 class Design:
@@ -13,7 +14,7 @@ class Design:
     def __init__(self, features: Array, target: Array, basis: Array) -> None:
         columns = np.empty((1 + basis.shape[1], len(features)))
         columns[0] = 1.0
-        np.matmul(basis.T, (features - target).T, out=columns[1:])
+        np.matmul(basis.T, np.asarray(features - target).T, out=columns[1:])
         self.matrix = columns.T
 
     def scores(self, rows: slice, x: Array, out: Array) -> Array:
@@ -61,8 +62,10 @@ class ImpliedDesign(Design):
 
 def make_design(features: Array, target: Array, basis: Array, spread: Array) -> Design:
     """Imply a large design, unless cancellation between raw columns would cost its digits."""
+    if isinstance(features, Mixed):  # centring it copies little
+        features, target = features - target, 0 * target
     if features.size > SMALL_CELLS:
-        cancellation = ((np.abs(target) + spread) @ np.abs(basis)).max()
+        cancellation = ((np.abs(target) + spread) @ np.abs(basis)).max(initial=0)
         if cancellation < 10 * SAFE_OFFSET:
             return ImpliedDesign(features, target, basis)
     return Design(features, target, basis)

@@ -26,13 +26,10 @@ def single_term_face(pose: Pose) -> Pose | None:
         if not len(suspects):
             return None
     keep, direction = np.ones(len(pose.base), bool), np.zeros(len(target))
-    values = pose.features[:, suspects]
-    edge = np.where(side[suspects] > 0, values.max(axis=0), values.min(axis=0))
-    for term in suspects[np.abs(edge - target[suspects]) <= slack[suspects]]:
-        on_edge = (
-            np.abs(pose.features[:, term] - target[term]) <= ON_FACE * spread[term] + slack[term]
-        )
-        if not on_edge.all():
+    for term in suspects:
+        heights = side[term] * (pose.features[:, term] - target[term])
+        on_edge = heights >= -ON_FACE * spread[term] - slack[term]
+        if abs(heights.max()) <= slack[term] and not on_edge.all():
             keep &= on_edge
             direction[term] = side[term] / spread[term]
     return pose.keeping(keep, direction) if keep.any() and not keep.all() else None

@@ -22,7 +22,7 @@ from cvxcausal.problems.conditioning import column_moments
 from cvxcausal.problems.infeasibility import Feasibility
 from cvxcausal.problems.inputs import (
     Array,
-    as_matrix,
+    as_features,
     as_shares,
     as_tolerance,
     as_vector,
@@ -41,7 +41,7 @@ class Balancing(Problem):
 
     Parameters
     ----------
-    features : array_like or DataFrame of shape (n, p)
+    features : array_like, DataFrame or SciPy sparse array of shape (n, p)
         ``C``. A float64 array is not copied, so leave it unchanged while the problem is in use.
     target : array_like, Series or mapping of length p
         ``m``. This and the other vectors are matched by label where both sides have labels.
@@ -87,7 +87,7 @@ class Balancing(Problem):
                 f"divergence is {self.divergence!r}. Pass an instance of a Divergence subclass, or "
                 "use EntropyBalancing, QuadraticBalancing or LikelihoodBalancing."
             )
-        table = as_matrix(features, "features")
+        table = as_features(features, "features")
         n_rows, n_terms = table.values.shape
         self._names = table.columns if names is None else names
         if names is not None and len(names) != n_terms:
@@ -119,7 +119,7 @@ class Balancing(Problem):
     @property
     def features(self) -> Array:
         """``C``, of shape (n, p)."""
-        return self._pose.table.values
+        return np.asarray(self._pose.table.values)
 
     @property
     def target(self) -> Array:
@@ -157,7 +157,7 @@ class Balancing(Problem):
         return self._pose.terms
 
     def __repr__(self) -> str:
-        return "{}({:,} rows, {:,} terms)".format(type(self).__name__, *self.features.shape)
+        return f"{type(self).__name__}({self.n_rows:,} rows, {len(self.target):,} terms)"
 
     def with_tolerance(self, tolerance: Any) -> Self:
         """The same problem with another tolerance, without reading the data again."""
@@ -221,7 +221,7 @@ class Balancing(Problem):
         Each row of `bases` and `targets` is a resample. Its row of the result holds certified
         weights, or NaN if it needs `solve`. None means that all of them do.
         """
-        cells = self.features.size * self.features.shape[1]
+        cells = self.n_rows * len(self.target) ** 2
         if self.terms is not None or self.tolerance.any() or cells > resamples.MOST_CELLS:
             return None
         with np.errstate(all="ignore"):
@@ -245,7 +245,7 @@ class Balancing(Problem):
 
     def _feasibility(self) -> Feasibility:
         pose, keep = self._pose, self._base > 0
-        features = self.features if keep.all() else self.features[keep]
+        features = pose.table.values if keep.all() else pose.table.values[keep]
         return Feasibility(
             features,
             self._base[keep],

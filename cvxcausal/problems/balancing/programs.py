@@ -16,7 +16,7 @@ def _terms(pose: Pose, conditioning: bool) -> tuple[Array, cp.Constant, cp.Const
     else:
         held = np.sort(np.concatenate([exact, soft]))
         basis, radius = np.eye(len(pose.target))[:, held], pose.tolerance[held]
-        features, target = pose.features[:, held], pose.target[held]
+        features, target = np.asarray(pose.features[:, held]), pose.target[held]
     return basis, cp.Constant(features, name="features"), cp.Constant(target, name="target"), radius
 
 
