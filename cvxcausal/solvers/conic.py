@@ -90,6 +90,9 @@ class ConicSolver(Solver):
             data, chain, inverse = program.cvxpy.get_problem_data(
                 self._cvxpy_name, solver_opts=dict(settings)
             )
+            if self._cvxpy_name == cp.CLARABEL and form == "primal" and _only_logarithms(data):
+                # It takes a third of the time, and these programs, once conditioned, hardly gain.
+                settings.setdefault("iterative_refinement_enable", not conditioning)
             compile_time = perf_counter() - began
             try:
                 raw = chain.solve_via_data(program.cvxpy, data, False, verbose, dict(settings))
@@ -107,6 +110,11 @@ class ConicSolver(Solver):
                 answer = program.answer()
         iterations = solved.attr.get(cp.settings.NUM_ITERS, getattr(raw, "iterations", None))
         return Run(answer, _native_status(raw) or solved.status, iterations, compile_time)
+
+
+def _only_logarithms(data: dict[str, Any]) -> bool:
+    cones = data["dims"]
+    return cones.exp > 0 and "P" not in data and not (cones.soc or cones.psd or cones.p3d)
 
 
 def _native_status(raw: Any) -> str | None:
