@@ -13,8 +13,9 @@ from cvxcausal.columns import suggestion
 from cvxcausal.errors import InputError
 from cvxcausal.problems.inputs import Array
 from cvxcausal.propensity.candidates import Candidate, read_candidates
-from cvxcausal.propensity.fitting import Fitter, in_row_order, learner_context, predict
+from cvxcausal.propensity.fitting import Fitter, in_row_order, predict
 from cvxcausal.propensity.folds import Fold, make_folds
+from cvxcausal.propensity.learners import learner_context
 from cvxcausal.propensity.library import default_candidates
 from cvxcausal.propensity.mixing import (
     MULTICLASS_METHODS,
