@@ -3,6 +3,7 @@
 import io
 import pickle
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 import cloudpickle
@@ -35,6 +36,10 @@ class Snapshot:
             def persistent_load(self, key: int) -> cp.Expression:
                 return shared[key]
 
+        if isinstance(function, FunctionType):  # one that can be imported would go by name alone
+            parts = function.__name__, function.__defaults__, function.__closure__
+            twin = FunctionType(function.__code__, function.__globals__, *parts)
+            twin.__kwdefaults__, function = function.__kwdefaults__, twin
         stream = io.BytesIO()
         try:
             Writer(stream).dump(function)

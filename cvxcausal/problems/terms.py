@@ -1,25 +1,24 @@
 """The user's own cvxpy constraints and penalty."""
 
-import operator
 from collections.abc import Callable, Mapping
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import cvxpy as cp
 import numpy as np
-from cvxpy.atoms.elementwise.power import Power
 from scipy import sparse
 
 from cvxcausal.errors import InputError
 from cvxcausal.problems.inputs import Array
 from cvxcausal.problems.snapshot import snapshot
+from cvxcausal.problems.squares import rescaled, square_sizes
 
 #: Names under which problems report their own multipliers.
 RESERVED = frozenset(
     {"balance", "total", "lower", "upper", "nonnegative", "row_prices", "exact", "tolerance"}
 )
 #: A typical imbalance, in SDs.
-SLIGHT_IMBALANCE = 0.01
+SLIGHT_IMBALANCE = 0.03
 EXACT_ALREADY = (
     "tolerance=0 balances every term exactly, so your terms on v.imbalance change nothing. Pass "
     "tolerance=np.inf to leave the imbalance to them."
@@ -82,14 +81,16 @@ class Terms:
                 )
         self._constraints, self._penalty = snapshot(constraints), snapshot(penalty)
         self._constants = constants
-        variables = {name: cp.Variable(len(x), name=name, value=x) for name, x in typical.items()}
-        self._trial = trial = self._written(variables)
+        variables = {name: cp.Variable(len(x), name=name) for name, x in typical.items()}
+        trial = self._written(variables)
         _require_convex(trial)
         used = [
             v for term in (trial.penalty, *trial.constraints.values()) for v in term.variables()
         ]
         if any(v.attributes["boolean"] or v.attributes["integer"] for v in used):
             raise InputError("Your terms have an integer variable, which is not convex. Relax it.")
+        values = {variables[name]: value for name, value in typical.items()}
+        self._sizes = {name: square_sizes(rule, values) for name, rule in trial.constraints.items()}
         self.on_weights = any(v is variables["weights"] for v in used)
         self.on_imbalance = any(v is variables.get("imbalance") for v in used)
         self.constrains = bool(trial.constraints)
@@ -98,8 +99,12 @@ class Terms:
     def express(self, **variables: cp.Expression) -> Expressed:
         """Write the terms on `variables`."""
         penalty, rules = self._written(variables)
-        trials = self._trial.constraints
-        return Expressed(penalty, {name: _rescaled(rules[name], trials[name]) for name in rules})
+        for name, rule in rules.items():
+            rules[name] = rescaled(rule, iter(self._sizes.get(name, ())))
+        for parameter in (p for term in (penalty, *rules.values()) for p in term.parameters()):
+            if parameter.value is None:
+                raise InputError(f"The Parameter {parameter} in your terms has no value. Set it.")
+        return Expressed(penalty, rules)
 
     def _written(self, variables: Mapping[str, cp.Expression]) -> Expressed:
         v = _Variables(**variables, **self._constants)
@@ -113,24 +118,6 @@ class Terms:
             rules = rules if hasattr(rules, "__iter__") else [rules]
             rules = {f"constraint_{place}": rule for place, rule in enumerate(rules)}
         return Expressed(cp.Expression.cast_to_const(penalty), dict(rules))
-
-
-def _rescaled(node: Any, trial: Any) -> Any:
-    """The same expression or constraint, with each square taken of something whose size is near 1.
-
-    cvxpy's cone for ``x**2`` holds ``1 + x**2`` and ``1 - x**2``, which loses the digits of a small
-    weight. `trial` is the same tree, on variables that have typical values.
-    """
-    if type(node) is not type(trial) or len(node.args) != len(trial.args):
-        return node
-    args = list(map(_rescaled, node.args, trial.args))
-    is_sum = isinstance(node, cp.quad_over_lin) and node.args[1].is_constant()
-    is_square = isinstance(node, Power) and node.p.value == 2 and not node.p.parameters()
-    if (is_sum or is_square) and (typical := trial.args[0].value) is not None:
-        size = np.linalg.norm(typical) / (1 if is_sum else np.sqrt(np.size(typical)))
-        if 0 < size < np.inf:
-            return size**2 * node.copy([args[0] / size, *args[1:]])
-    return node if all(map(operator.is_, args, node.args)) else node.copy(args)
 
 
 def _require_convex(terms: Expressed) -> None:

@@ -69,18 +69,19 @@ def bootstrap(
     fitted: Fitted,
     estimator: Estimator,
     units: Units,
-    estimates: Array,
+    defined: NDArray[np.bool_],
     *,
     replicates: int,
     seed: int,
     n_jobs: int | None,
     progress: bool,
 ) -> tuple[Array, dict[str, int]]:
-    """Give a row of contrasts for each replicate that succeeds, and count the failures by kind."""
+    """Give a row of contrasts for each replicate that succeeds, and count the failures by kind.
+
+    A replicate fails if any of the contrasts marked in `defined` is not.
+    """
     starts = {cell: solved.solution.multipliers for cell, solved in fitted.solved.items()}
-    analysis = _Analysis(
-        sample, method, fitted, starts, estimator, units, ~np.isnan(estimates), seed
-    )
+    analysis = _Analysis(sample, method, fitted, starts, estimator, units, defined, seed)
     size = -(-replicates // _BATCHES)
     batches = [range(replicates)[start : start + size] for start in range(0, replicates, size)]
     results = []

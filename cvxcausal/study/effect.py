@@ -107,7 +107,7 @@ class Effect(Reported):
         elif self._draws is None:
             raise InputError("A percentile interval needs variance='bootstrap'.")
         else:
-            limits = np.quantile(self._draws, tails, axis=0)
+            limits = pd.DataFrame(self._draws).quantile(tails).to_numpy()
         low, high = self._natural(limits)
         frame = pd.DataFrame(
             {

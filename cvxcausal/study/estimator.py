@@ -79,9 +79,10 @@ class Estimator:
             totals[cohort] = total = fitted.population[rows].sum()
             for k, (arm, values, predicted) in enumerate(summands):
                 cell = sample.cell(cohort, arm)
-                # Measuring from one row keeps a constant outcome's mean exact.
-                origin = values[cell.start]
-                table[cohort, k] = origin + fitted.weights[cell] @ (values[cell] - origin) / total
+                weights = fitted.weights[cell]
+                # Measuring from a row that has weight keeps a constant outcome's mean exact.
+                origin = values[cell.start + weights.argmax()]
+                table[cohort, k] = origin + weights @ (values[cell] - origin) / weights.sum()
                 if predicted is not None:
                     table[cohort, k] += fitted.population[rows] @ predicted[rows] / total
         if self.design.by:

@@ -86,19 +86,21 @@ def infer(source: Source, sample: Sample, method: Method, fitted: Fitted, asked:
         from cvxcausal.study.bootstrap import bootstrap, describe_failures
 
         replicates = whole_number(asked.replicates, "replicates", 2)
+        required = ~np.isnan(contrasts)
+        required[1:] &= design.kind != "survey"  # a small domain is absent from some replicates
         draws, failures = bootstrap(
             sample,
             method,
             fitted,
             estimator,
             units,
-            contrasts.ravel(),
+            required.ravel(),
             replicates=replicates,
             seed=seed,
             n_jobs=asked.n_jobs,
             progress=asked.progress,
         )
-        errors = draws.std(axis=0, ddof=1).reshape(contrasts.shape)
+        errors = pd.DataFrame(draws).std().to_numpy(copy=True).reshape(contrasts.shape)
         if failures:
             notes.append(f"{describe_failures(failures, replicates)} They are left out.")
         if replicates < _FEW_REPLICATES:

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 from sklearn.base import clone, is_classifier
 from sklearn.compose import ColumnTransformer
+from sklearn.linear_model import GammaRegressor, PoissonRegressor, TweedieRegressor
 
 from cvxcausal.errors import InputError
 from cvxcausal.problems.inputs import Array, Index
@@ -70,7 +71,9 @@ class OutcomeModel:
 
     @property
     def is_linear(self) -> bool:
-        return type(self.estimator).__module__.startswith("sklearn.linear_model")
+        """Whether it is a linear model with its family's canonical link."""
+        is_linear = type(self.estimator).__module__.startswith("sklearn.linear_model")
+        return is_linear and not isinstance(self.estimator, GammaRegressor | TweedieRegressor)
 
     def for_errors(self) -> "OutcomeModel":
         """Give the model whose residuals a sandwich may use.
@@ -109,7 +112,9 @@ class OutcomeModel:
         """
         arm, residuals, predicted = summand
         assert predicted is not None
-        slope = predicted * (1 - predicted) if _classifies(self.estimator) else 1.0
+        slope = predicted if isinstance(self.estimator, PoissonRegressor) else 1.0
+        if _classifies(self.estimator):
+            slope = predicted * (1 - predicted)
         own = sample.arm_of_row == arm
         curvature = own * sample.sampling * slope + 1e-300 * own
         features = self.features[sample.rows]

@@ -35,8 +35,10 @@ class SurveyEstimator(Estimator):
 
     def contrasts(self, table: Array) -> Array:
         parts = table.reshape(-1, self._width)
-        with np.errstate(divide="ignore", invalid="ignore"):
-            return parts[:, :-1] / parts[:, -1:] if self.domains else parts
+        if self.domains is None:
+            return parts
+        sizes = parts[:, -1:]
+        return parts[:, :-1] / np.where(sizes == 0, np.nan, sizes)
 
     def influences(
         self, sample: Sample, fitted: Fitted, means: Means, method: Method | None

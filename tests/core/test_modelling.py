@@ -269,3 +269,65 @@ def test_a_floor_on_the_effective_size_solves_however_it_is_written(squares, rng
     assert squared.ess == pytest.approx(floor)
     chain_rule = rooted.duals["constraint_0"] * floor**0.5 / 2
     assert squared.duals["constraint_0"] == pytest.approx(chain_rule, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    "contrast",
+    [
+        lambda v: cp.sum(v.weights[:30]) - 0.5,
+        lambda v: np.array([0.7, -0.4, -0.3]) @ v.imbalance,
+        lambda v: v.weights[0] - v.weights[2],
+    ],
+    ids=["share", "terms", "rows"],
+)
+def test_a_squared_contrast_is_held_like_its_absolute_value(contrast):
+    features = np.random.default_rng(0).normal(size=(60, 3))
+    squared, absolute = (
+        cc.solve(
+            cc.EntropyBalancing(
+                features,
+                [0.3, 0.2, -0.2],
+                tolerance=np.inf,
+                constraints=rules,
+                penalty=lambda v: 3 * cp.sum_squares(v.imbalance),
+            )
+        )
+        for rules in (
+            lambda v: [cp.square(contrast(v)) <= 1e-6],
+            lambda v: [cp.abs(contrast(v)) <= 1e-3],
+        )
+    )
+    assert squared.objective == pytest.approx(absolute.objective, abs=1e-7)
+    assert absolute.duals["constraint_0"] > 1e-3
+    assert 2e-3 * squared.duals["constraint_0"] == pytest.approx(
+        absolute.duals["constraint_0"], 1e-2
+    )
+
+
+def test_a_variables_last_value_does_not_matter(small):
+    room = cp.Variable(value=1e-11)
+    problem = cc.EntropyBalancing(
+        *small,
+        tolerance=np.inf,
+        constraints=lambda v: [cp.square(room) <= 1e-4, cp.abs(v.imbalance) <= room],
+    )
+    assert cc.solve(problem).certificate.max_imbalance == pytest.approx(0.01, rel=1e-4)
+
+
+RADIUS = 0.01
+
+
+def in_a_ball(v):
+    return [cp.norm(v.imbalance) <= RADIUS]
+
+
+def test_a_modules_function_keeps_its_constants_too(small, monkeypatch):
+    problem = cc.EntropyBalancing(*small, tolerance=np.inf, constraints=in_a_ball)
+    monkeypatch.setitem(globals(), "RADIUS", 0.05)
+    assert np.linalg.norm(cc.solve(problem).certificate.imbalance) == pytest.approx(0.01, rel=1e-5)
+
+
+def test_a_parameter_without_a_value_is_named(small):
+    price = cp.Parameter(nonneg=True, name="price")
+    with pytest.raises(cc.InputError, match="price in your terms has no value"):
+        cc.solve(cc.EntropyBalancing(*small, penalty=lambda v: price * cp.norm(v.weights)))

@@ -127,3 +127,16 @@ def test_a_domain_of_one_row_has_no_error():
 def test_a_misspelt_level_gets_a_suggestion():
     with pytest.raises(cc.InfeasibleError, match=r"no level 'gren'\. Did you mean 'green'"):
         cc.calibrate(DATA, {"colour": {"gren": 0.3}})
+
+
+def test_small_domains_do_not_spoil_the_bootstrap():
+    data = DATA.assign(y=50 + DATA["q"], family=DATA.index // 3)
+    fit = cc.calibrate(data, {"x": 0.2})
+    means = fit.mean("y", by="family", variance="bootstrap", replicates=200)
+    families = data.groupby("family")["y"]
+    draws = means.replicates.iloc[:, 1:]
+    assert means.failures == 0
+    assert draws.isna().any().all()
+    assert (draws.min().to_numpy() >= families.min() - 1e-9).all()
+    assert (draws.max().to_numpy() <= families.max() + 1e-9).all()
+    assert means.to_frame(method="percentile").notna().all(axis=None)

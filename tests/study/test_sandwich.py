@@ -10,7 +10,7 @@ import pytest
 from numpy.testing import assert_allclose
 from sklearn.dummy import DummyRegressor
 from sklearn.ensemble import RandomForestRegressor
-from sklearn.linear_model import LinearRegression, LogisticRegression
+from sklearn.linear_model import LinearRegression, LogisticRegression, PoissonRegressor
 from sklearn.neighbors import KNeighborsRegressor
 
 import cvxcausal as cc
@@ -225,8 +225,12 @@ def test_intervals_cover(name):
 
 @pytest.mark.parametrize(
     ("outcome", "model"),
-    [("y", LinearRegression()), ("event", LogisticRegression(C=1e12, tol=1e-12, max_iter=1000))],
-    ids=["least squares", "logistic"],
+    [
+        ("y", LinearRegression()),
+        ("event", LogisticRegression(C=1e12, tol=1e-12, max_iter=1000)),
+        ("z", PoissonRegressor(alpha=0, tol=1e-12, max_iter=1000)),
+    ],
+    ids=["least squares", "logistic", "Poisson"],
 )
 @pytest.mark.parametrize("options", [{"estimand": "ATT"}, {"estimand": "ATE", "by": "site"}])
 def test_a_linear_outcome_models_coefficients_count_where_imbalance_remains(

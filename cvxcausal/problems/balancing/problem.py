@@ -104,8 +104,7 @@ class Balancing(Problem):
             require(scale > 0, scale, "scale", "Every SD must be positive.", table.columns)
         terms = None
         if constraints is not None or penalty is not None:
-            uneven = base * np.resize([0.5, 1.5], n_rows)
-            typical = {"weights": uneven, "imbalance": np.full(n_terms, SLIGHT_IMBALANCE)}
+            typical = {"weights": base, "imbalance": np.full(n_terms, SLIGHT_IMBALANCE)}
             listed = list(range(n_terms) if self._names is None else self._names)
             terms = Terms(constraints, penalty, typical, base_weights=base, names=listed)
         scale = read_only(moments.spread if scale is None else scale)

@@ -82,10 +82,7 @@ class Stacking(Problem):
         require((treated == 0) | (treated == 1), treated, "treatment", remedy, table.rows)
         shares = as_shares(sample_weights, "sample_weights", n_rows, table.rows)
 
-        self._balance, typical = (
-            None,
-            {"weights": np.eye(1, n_candidates)[0] / 2 + 0.5 / n_candidates},
-        )
+        self._balance, typical = None, {"weights": np.full(n_candidates, 0.5)}
         if features is not None:
             self._balance = _read_balance(table, treated, shares, features, tolerance)
             typical["imbalance"] = np.full(len(self._balance.scale), SLIGHT_IMBALANCE)
