@@ -29,6 +29,10 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     "HIGHS": {"qp_regularization_value": 1e-11},  # its default biases the weights
 }
 
+#: A conditioned primal with only exponential cones is easy enough for Clarabel to take longer
+#: steps, and hardly gains from iterative refinement, which takes a third of the time.
+BRISK = {"max_step_fraction": 0.9, "iterative_refinement_enable": False}
+
 #: Weights that sum to 1 suit Clarabel. The others stall on them, and were measured to do best so.
 MAGNIFY = {"SCS": (0.5, 0.0), "ECOS": (1.0, 1.0), "OSQP": (1.0, 1.0), "HIGHS": (1.0, 1.0)}
 
@@ -81,18 +85,17 @@ class ConicSolver(Solver):
         began = perf_counter()
         conditioning, verbose = options.pop("conditioning", True), options.pop("verbose", False)
         names = LIMITS.get(self._cvxpy_name, {})
-        settings = DEFAULTS.get(self._cvxpy_name, {}) | {
-            native: value for key, value in options.items() if (native := names.get(key, key))
-        }
+        own = {native: value for key, value in options.items() if (native := names.get(key, key))}
+        settings = DEFAULTS.get(self._cvxpy_name, {}) | own
         program = problem.program(form, conditioning, MAGNIFY.get(self._cvxpy_name, (0, 0)))
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # the certificate replaces warnings of inaccuracy
             data, chain, inverse = program.cvxpy.get_problem_data(
                 self._cvxpy_name, solver_opts=dict(settings)
             )
-            if self._cvxpy_name == cp.CLARABEL and form == "primal" and _only_logarithms(data):
-                # It takes a third of the time, and these programs, once conditioned, hardly gain.
-                settings.setdefault("iterative_refinement_enable", not conditioning)
+            conditioned_primal = conditioning and form == "primal"
+            if self._cvxpy_name == cp.CLARABEL and conditioned_primal and _only_logarithms(data):
+                settings |= BRISK | own
             compile_time = perf_counter() - began
             try:
                 raw = chain.solve_via_data(program.cvxpy, data, False, verbose, dict(settings))
