@@ -1,5 +1,6 @@
 """A certificate can fail, and nothing that a solver says can stop it."""
 
+import contextlib
 import dataclasses
 import pickle
 
@@ -141,9 +142,9 @@ def test_a_negative_weight_is_judged_by_its_size(negative, ok):
 def test_scaling_a_series_in_place_leaves_the_solution_as_it_was(small):
     solution = cc.solve(cc.EntropyBalancing(pd.DataFrame(small[0]), small[1]))
     for held in (solution, pickle.loads(pickle.dumps(solution))):
-        weights, prices = held.weights, held.duals["balance"]
-        weights *= 403
-        prices *= 0
+        for series in (held.weights, held.duals["balance"]):
+            with contextlib.suppress(ValueError):  # pandas 2 refuses; pandas 3 swaps the data
+                series *= 0
         assert held.weights.sum() == pytest.approx(1)
         assert held.duals["balance"].all()
         with pytest.raises(ValueError, match="read-only"):
