@@ -14,6 +14,8 @@ from cvxcausal.errors import InputError
 _AFFIX = r"(?:[\W_]|USD|EUR|GBP|CHF|CAD|AUD|JPY|US\$|R\$|kr)*"
 _NUMBER = re.compile(rf"{_AFFIX}\d[\d\s.,'\u2019_]*(?:[eE][-+]?\d+)?{_AFFIX}")
 _QUANTITY = re.compile(r"[-+]?\d[\d.,]*\s*([^\W\d]+\.?)")
+_RANGE = re.compile(r"\d\W{0,2}(?:[-\u2013\u2014]|to)\W{0,3}\d|^\[.*,.*[\])]$|^\(.*,.*\]$")
+_OPEN_END = re.compile(r"^[<>\u2264\u2265]|\+$")
 _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 _DATE = re.compile(
     r"\d{1,4}([-/.])\d{1,2}\1\d{1,4}|^\d{4}[-/]\d\d$|^\d\d?:\d\d(?::\d\d)?(?: ?[ap]m)?$"
@@ -40,7 +42,8 @@ def check_reads_as_factor(name: Hashable, levels: Sequence[Any], counts: NDArray
             f"Convert it with pd.to_datetime. {declare}"
         )
     pattern = [_NUMBER, _QUANTITY] if len(levels) > _FEW_LEVELS else [_NUMBER]
-    if mostly([any(form.fullmatch(text) for form in pattern) for text in texts]):
+    numbers = [any(form.fullmatch(text) for form in pattern) for text in texts]
+    if mostly(numbers) and not _are_bands(texts):
         raise InputError(
             f"Column {name!r} holds numbers as text, such as {_worst_number(levels)!r}. Convert "
             "it with pd.to_numeric, or read the file with decimal=, thousands= or na_values=. "
@@ -71,6 +74,13 @@ def check_spellings(name: Hashable, levels: Sequence[Any], ignore_case: bool = T
                 ".str.strip().str.lower(), or rename them if they are different."
             )
         seen[key] = level
+
+
+def _are_bands(texts: list[str]) -> bool:
+    """Whether half the levels are like ``<20``, ``20-50`` or ``(20, 50]``."""
+    # A scale has two ends. More than that are censored measurements.
+    ends = min(sum(bool(_OPEN_END.search(text)) for text in texts), 2)
+    return 2 * (ends + sum(bool(_RANGE.search(text)) for text in texts)) >= len(texts)
 
 
 def _worst_number(levels: Sequence[Any]) -> Any:

@@ -124,6 +124,24 @@ def test_any_column_names(names):
     assert f"{names[2]}=black" in fit.multipliers
 
 
+@pytest.mark.parametrize(
+    "bands",
+    [
+        ["<=20", "20-30", ">30"],
+        ["(15, 20]", "(20, 30]", "(30, 60]"],
+        ["[15,21)", "[21,31)", "[31,60]"],
+        ["1-5", "0", "6+"],
+        ["<$10,000", "$10,000 - $50,000", "$50,000+"],
+    ],
+    ids=str,
+)
+def test_bands_of_numbers_are_a_factor(bands):
+    band = pd.cut(DATA["age"], [0, 20, 30, 99], labels=bands)
+    declared = cc.balance(DATA.assign(age=band), "treat", LALONDE)
+    as_text = cc.balance(DATA.assign(age=band.astype(str)), "treat", LALONDE)
+    assert_allclose(as_text.weights, declared.weights, 1e-8)
+
+
 REFUSED = {
     "duplicate names": (pd.concat([DATA, DATA["age"]], axis=1), "2 columns share the name 'age'"),
     "typo": (DATA.rename(columns={"educ": "Educ "}), "no column 'educ'.*Did you mean 'Educ '"),
@@ -131,6 +149,8 @@ REFUSED = {
     "decimal comma": (DATA.assign(educ=DATA["educ"].map("{},5".format)), "'educ'.*numbers as text"),
     "currency": (DATA.assign(educ=DATA["educ"].map("${}".format)), "'educ'.*numbers as text"),
     "units": (DATA.assign(age=DATA["age"].map("{} yrs".format)), "'age'.*numbers as text"),
+    "censored": (DATA.assign(educ=DATA["educ"].map("{}+".format)), "'educ'.*numbers as text"),
+    "below a limit": (with_cell("educ", "<1"), "'educ'.*numbers as text.*'<1'"),
     "digits": (DATA.astype({"educ": str}), "'educ'.*numbers as text"),
     "one bad cell": (with_cell("married", "n/a"), "'married'.*numbers as text.*'n/a'"),
     "iso dates": (DATA.assign(age=DATA["age"].map("19{}-01-02".format)), "'age'.*dates as text"),
