@@ -20,7 +20,7 @@ DEFAULTS: dict[str, dict[str, Any]] = {
         "tol_gap_abs": 1e-11,
         "tol_gap_rel": 1e-11,
         "tol_feas": 1e-11,
-        "max_step_fraction": 0.8,  # longer steps stall on exponential cones
+        "max_step_fraction": 0.8,  # longer steps can stall on exponential cones; but see BRISK
         "accept_unknown": True,  # hand a stalled point to the certificate
     },
     "SCS": {"eps_abs": 1e-9, "eps_rel": 1e-9, "max_iters": 20_000},
