@@ -22,7 +22,13 @@ from cvxcausal.columns.memory import check_size
 from cvxcausal.errors import InputError
 from cvxcausal.study.variables import Reader, Variable, product
 
-_FROM_R = {"factor": "C", "ns": "cr", "sqrt": "np.sqrt", "log1p": "np.log1p", "ifelse": "np.where"}
+_FROM_R = {
+    "factor": "factor is C",
+    "ns": "ns(x, 3) is cr(x, knots=np.quantile(x, [1/3, 2/3]))",  # cr's df means something else
+    "sqrt": "sqrt is np.sqrt",
+    "log1p": "log1p is np.log1p",
+    "ifelse": "ifelse is np.where",
+}
 _DECLARED_FACTOR = re.compile(r"C\(\s*(?:(\w+)|`([^`]+)`)\s*\)")
 
 
@@ -98,7 +104,7 @@ def _evaluate(factor: Any, reader: Reader) -> Variable:
         if isinstance(cause, NameError):
             hint = suggestion(cause.name, reader.source.data.columns)
             if cause.name in _FROM_R:
-                hint = f"R's {cause.name} is {_FROM_R[cause.name]} here."
+                hint = f"R's {_FROM_R[cause.name]} here."
         raise InputError(f"The formula's {factor.expr} failed: {cause}. {hint}") from error
     numbers = [
         reader.number(str(name), tuple(columns.used), values.to_numpy(dtype=np.float64))

@@ -60,6 +60,17 @@ def test_a_formula_equals_its_list(formula, options):
     assert_allclose(cc.balance(DATA, "treat", formula).weights, listed.weights, 1e-7)
 
 
+def test_the_recipe_for_natural_splines_spans_the_truncated_power_basis():
+    least, first, second, last = np.quantile(DATA["x"], [0, 1 / 3, 2 / 3, 1])
+
+    def ramp(knot):
+        return (DATA["x"] - knot).clip(lower=0) ** 3 / (last - knot)
+
+    data = DATA.assign(a=ramp(least) - ramp(second), b=ramp(first) - ramp(second))
+    spline = cc.balance(DATA, "treat", "cr(x, knots=np.quantile(x, [1/3, 2/3]))")
+    assert_allclose(spline.weights, cc.balance(data, "treat", ["x", "a", "b"]).weights, 1e-8)
+
+
 def test_formulas_take_odd_names_and_narrow_integers():
     data = DATA.assign(**{"my z": (20 * DATA["z"]).clip(1, 127).astype("int8")})
     built = terms("`my z` + I(`my z`**2) + np.log(`my z`)", data)
@@ -87,6 +98,7 @@ def test_a_column_name_is_never_read_as_a_formula():
         (".", "List the covariates"),
         ("x + I(z^2)", "a power is"),
         ("x + factor(site)", "R's factor is C"),
+        ("ns(x, 3)", r"R's ns\(x, 3\) is cr\(x, knots="),
         ("1", "nothing to balance"),
     ],
 )
