@@ -77,6 +77,11 @@ def sample_size(shape: tuple[int, ...]) -> int:
     return size if shape[0] >= 5 * size else 0
 
 
+def sample_pays(shape: tuple[int, ...], n_stored: int) -> bool:
+    """Whether a sample's Hessian costs less than one pass over all the rows."""
+    return 0 < sample_size(shape) * hessian_cost(shape, n_stored) < shape[0]
+
+
 def weighted_sample(
     shape: tuple[int, ...], weights: Array, *rankings: Array | None
 ) -> tuple[Index, Array] | None:

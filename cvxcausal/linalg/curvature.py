@@ -9,6 +9,7 @@ from scipy.linalg.lapack import dgesv
 from cvxcausal.linalg.arrays import Array, Index
 
 _MOST_SECANTS = 10
+_BELOW_DIAGONAL = np.tri(_MOST_SECANTS, k=-1)
 
 
 def solve_small(system: Array, right: Array) -> Array:
@@ -64,7 +65,7 @@ class SecantCurvature(Curvature):
         self.middle = middle = np.zeros((2 * count, 2 * count))
         products = moves @ self.rows.T
         middle[:count, :count] = products[:, :count]
-        middle[:count, count:] = np.tril(products[:, count:], -1)
+        middle[:count, count:] = products[:, count:] * _BELOW_DIAGONAL[:count, :count]
         middle[count:, :count] = middle[:count, count:].T
         middle[count:, count:] = -np.diag(products[:, count:].diagonal())
 

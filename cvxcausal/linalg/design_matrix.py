@@ -1,14 +1,14 @@
 """An intercept beside combinations of centred features, without a copy of the features."""
 
-from collections.abc import Callable
+import copy
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
 
-from cvxcausal.linalg.arrays import Array
-from cvxcausal.linalg.blocks import LARGE_CELLS, SMALL_CELLS
+from cvxcausal.linalg.arrays import Array, largest, smallest
+from cvxcausal.linalg.blocks import SMALL_CELLS
 from cvxcausal.linalg.features import (
     DenseFeatures,
     Features,
@@ -16,6 +16,7 @@ from cvxcausal.linalg.features import (
     join_columns,
     require_dense,
 )
+from cvxcausal.linalg.increments import Increments, Respond, is_worth_a_copy, raw_round_trip
 
 #: A product with the raw columns may cancel by this factor. A Gram matrix loses its square.
 SAFE_CANCELLATION = 2e3
@@ -30,6 +31,8 @@ class DesignMatrix:
     may be a SciPy sparse array.
     """
 
+    _increments: Increments | None = None
+
     def __init__(self, features: Features, centre: Array, basis: Any, size: Array) -> None:
         self.features, self.centre, self.basis, self.size = features, centre, basis, size
         self.shape = (features.shape[0], 1 + basis.shape[1])
@@ -40,10 +43,9 @@ class DesignMatrix:
         features, centre, basis = self.features, self.centre, self.basis
         if features.shape[0] * features.shape[1] <= SMALL_CELLS:
             return DenseFeatures(self.block(slice(None))), None
-        squares = basis * basis
-        if ((np.abs(centre) + self.size) ** 2 @ squares > SAFE_CANCELLATION**2).any():
+        if self._cancellation > SAFE_CANCELLATION:
             features, centre = features.centred(centre), 0 * centre
-            stored = self.size**2 @ squares > SAFE_CANCELLATION**2
+            stored = self.size**2 @ (basis * basis) > SAFE_CANCELLATION**2
             if stored.any():
                 extra = DenseFeatures(features.matvec(as_array(basis[:, stored])))
                 features = join_columns([features, extra])
@@ -52,6 +54,23 @@ class DesignMatrix:
                 basis = both if sparse.issparse(basis) else both.toarray()
                 centre = np.zeros(basis.shape[0])
         return features, _Lift.of(centre, basis)
+
+    @cached_property
+    def _cancellation(self) -> float:
+        """By what factor a product with the raw columns cancels, at most."""
+        squares = (np.abs(self.centre) + self.size) ** 2 @ (self.basis * self.basis)
+        return float(squares.max(initial=1.0)) ** 0.5
+
+    def for_search(self, goal: float) -> "DesignMatrix":
+        """The same matrix, whose round trips at nearby points may err by `goal` to save time."""
+        if not is_worth_a_copy(self.features) or self._cancellation > SAFE_CANCELLATION:
+            return self
+        sizes = np.where(self.size > 0, self.size, 1.0)
+        if smallest(sizes) < 1e-15 or largest(sizes) > 1e15:  # Products must stay in range.
+            return self
+        other = copy.copy(self)
+        other._increments = Increments(self.features, self._cancellation, goal)
+        return other
 
     def matvec(self, c: Array) -> Array:
         """``D @ c``, for a vector or a matrix `c`."""
@@ -70,9 +89,7 @@ class DesignMatrix:
             return matrix.rmatvec(w)
         return lift.transposed @ np.concatenate([[w.sum(axis=0)], matrix.rmatvec(w)])
 
-    def round_trip(
-        self, c: Array, respond: Callable[[slice, Array], tuple[Array, float]]
-    ) -> tuple[Array, float]:
+    def round_trip(self, c: Array, respond: Respond) -> tuple[Array, float]:
         """``D.T @ w`` for weights that depend on ``D @ c``, in one pass over the data.
 
         ``respond(rows, (D @ c)[rows])`` gives those rows' weights and a number. The sum of these
@@ -83,16 +100,9 @@ class DesignMatrix:
             values = matrix.to_dense()
             weights, number = respond(slice(None), values.dot(c))
             return weights.dot(values), number
-        raw = lift.matrix @ c
-        intercept, slopes = raw[0], raw[1:]
-
-        def sums(rows: slice, block: Features) -> Array:
-            scores = block.matvec(slopes)
-            scores += intercept
-            weights, number = respond(rows, scores)
-            return np.concatenate([[number, weights.sum()], block.rmatvec(weights)])
-
-        totals = matrix.sum_blocks(sums, LARGE_CELLS)
+        if self._increments is not None:
+            return self._increments.round_trip(c, lift.matrix @ c, respond, lift.transposed.dot)
+        totals = raw_round_trip(matrix, lift.matrix @ c, respond)
         return lift.transposed @ totals[1:], totals[0]
 
     def gram(self, w: Array) -> Array:
@@ -123,7 +133,11 @@ class DesignMatrix:
         features = self.features.take_rows(rows)
         require_dense(features.shape[0], self.shape[1], copies=2)
         block = np.empty((features.shape[0], self.shape[1]), order="F")
-        block[:, 0], block[:, 1:] = 1.0, features.centred(self.centre).matvec(as_array(self.basis))
+        block[:, 0] = 1.0
+        if features.is_dense:
+            as_array(self.basis).T.dot((features.to_dense() - self.centre).T, out=block.T[1:])
+        else:
+            block[:, 1:] = features.centred(self.centre).matvec(as_array(self.basis))
         return block
 
 
@@ -146,7 +160,7 @@ class _Lift(NamedTuple):
 
 def as_array(matrix: Any) -> Array:
     """A basis as an array, if memory allows."""
-    if not sparse.issparse(matrix):
+    if isinstance(matrix, np.ndarray):
         return matrix
     require_dense(*matrix.shape)
     return matrix.toarray()

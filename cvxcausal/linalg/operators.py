@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from cvxcausal.linalg.arrays import Array, Index, Mask
+from cvxcausal.linalg.arrays import Array, Index, Mask, smallest
 from cvxcausal.linalg.blocks import SMALL_CELLS, column_sums, gram, sum_blocks
 from cvxcausal.linalg.memory import require_memory
 
@@ -17,9 +17,9 @@ Selection = Index | Mask | slice
 
 def require_dense(n_rows: Integer, n_columns: Integer, copies: int = 1) -> None:
     """Refuse dense matrices of this shape if the process could not hold them."""
-    what = f"A dense matrix of {n_rows:,} by {n_columns:,} terms"
-    remedy = "Use fewer terms: drop interactions or moments, or merge factor levels."
     if n_rows * n_columns > SMALL_CELLS:
+        what = f"A dense matrix of {n_rows:,} by {n_columns:,} terms"
+        remedy = "Use fewer terms: drop interactions or moments, or merge factor levels."
         require_memory(8.0 * copies * int(n_rows) * int(n_columns), what, remedy)
 
 
@@ -100,6 +100,10 @@ class Features(ABC):
         product[0, 1:] = product[1:, 0] = block.rmatvec(w)
         return product
 
+    def in_single_precision(self) -> "Features":
+        """A copy with half the digits, if its products with such vectors are quicker."""
+        return self
+
     def square_sums(self, w: Array) -> Array:
         """``w @ X**2``, which is the diagonal of `gram`."""
         return self.sum_blocks(lambda rows, block: block.squared().rmatvec(w[rows]))
@@ -130,7 +134,7 @@ class DenseFeatures(Features):
     def gram(self, w: Array) -> Array:
         values = self.values
         require_dense(self.shape[1], self.shape[1], copies=3)
-        if w.min(initial=0) < 0:
+        if len(w) and smallest(w) < 0:
             return sum_blocks(lambda rows: (values[rows].T * w[rows]) @ values[rows], values)
         if values.size <= SMALL_CELLS:
             return gram(values, w)
@@ -174,6 +178,9 @@ class DenseFeatures(Features):
     def as_part_sparse(self) -> "PartSparseFeatures":
         nothing = sparse.csc_array((self.shape[0], 0))
         return PartSparseFeatures(self.values, nothing, np.zeros(self.shape[1], bool))
+
+    def in_single_precision(self) -> Features:
+        return DenseFeatures(self.values.astype(np.float32))
 
     def extremes(self) -> Array:
         return np.array([self.values.min(axis=0), self.values.max(axis=0)])

@@ -20,7 +20,7 @@ MOST_THREADS = 8
 _lock = threading.Lock()
 _callers = 0
 _process_limits: dict[str, tuple[Any, int]] = {}
-_borrowed = contextvars.ContextVar("borrowed", default=1)
+_borrowed = contextvars.ContextVar("borrowed", default=0)
 
 
 @contextmanager
@@ -71,8 +71,11 @@ def _set_limit(library: Any, threads: int) -> None:
 @contextmanager
 def borrowed_threads() -> Iterator[None]:
     """Hold BLAS to one thread, and lend those that it was allowed to `in_each_thread`."""
+    if _borrowed.get():
+        yield
+        return
     with one_blas_thread() as allowed:
-        token = _borrowed.set(max(allowed, _borrowed.get()))
+        token = _borrowed.set(allowed)
         try:
             yield
         finally:

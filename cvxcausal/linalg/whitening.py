@@ -5,16 +5,19 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 from scipy.linalg import solve_triangular
-from scipy.linalg.lapack import dpotrf
+from scipy.linalg.lapack import dpotrf, dtrtri, spotrf
 
-from cvxcausal.linalg.arrays import Array, Index
-from cvxcausal.linalg.blocks import inner, weighted_sample
+from cvxcausal.linalg.arrays import Array, Index, every
+from cvxcausal.linalg.blocks import gram, inner, weighted_sample
 from cvxcausal.linalg.design_matrix import DesignMatrix, as_array
 from cvxcausal.linalg.factors import LEAST_LEVELS, LevelBasis, large_factor
 from cvxcausal.linalg.features import DenseFeatures, Features, require_dense
 from cvxcausal.linalg.moments import RESOLUTION, Moments, weighted_moments
 
 __all__ = ["RESOLUTION", "DesignMatrix", "Whitened", "are_independent", "whiten"]
+
+#: From this many columns on, a covariance matrix costs several passes over the data.
+_MANY_COLUMNS = 40
 
 
 class Whitened(DesignMatrix):
@@ -37,8 +40,11 @@ class Whitened(DesignMatrix):
 
     def coordinates_of(self, slopes: Array, sd: Array) -> Array:
         """A `c` for which ``basis @ c`` is near some raw `slopes`."""
-        columns = self.basis * sd[:, None]  # These are orthogonal, or nearly.
-        return (slopes * sd) @ columns / ((columns * columns).sum(axis=0) + 1e-300)
+        columns = self.basis * sd[:, None]
+        sizes = np.linalg.norm(columns, axis=0) + 1e-300
+        columns /= sizes
+        normal = columns.T @ columns + 1e-14 * np.eye(self.rank)
+        return np.linalg.solve(normal, (slopes * sd) @ columns) / sizes
 
 
 class _WhitenedFactor(Whitened):
@@ -114,44 +120,90 @@ def whiten(
     moments = weighted_moments(features, weights) if moments is None else moments
     if not len(chosen):
         return Whitened(features, moments, np.empty((n_columns, 0)), np.empty((n_columns, 0)))
-    constant = moments.constant[chosen]
-    varying, shares = chosen[~constant], weights / moments.total
+    varying, shares = chosen[~moments.constant[chosen]], weights / moments.total
     if (factor := large_factor(features, shares, chosen, moments)) is not None:
         return _WhitenedFactor(features, shares, moments, factor)
     require_dense(n_columns, len(chosen), copies=6)
-    drawn = None
+    is_whole = len(varying) == n_columns and every(varying == everything)
+    at = slice(None) if is_whole else varying
+    sample, drawn = (features, shares), None
     if rough and features.n_stored == features.shape[0] * n_columns:
+        if is_whole and _seem_uncorrelated(features, shares, moments):
+            return Whitened(features, moments, np.diag(1 / moments.sd), np.empty((n_columns, 0)))
         drawn = weighted_sample(features.shape, shares, distances)
-    sample = (features, shares) if drawn is None else (features.take_rows(drawn[0]), drawn[1])
-    mean, sd = moments.mean[varying], moments.sd[varying, None]
-    is_whole = len(varying) == n_columns and bool((varying == everything).all())
-
-    def products(rows: slice, block: Features) -> Array:
-        block = block if is_whole else block.take_columns(varying)
-        return block.bordered_gram(sample[1][rows], mean)
-
+    if drawn is not None:
+        sample = features.take_rows(drawn[0]), drawn[1]
+    sd = moments.sd[at, None]
     if covariance is None:
-        sums = sample[0].sum_blocks(products)
-        covariance = sums[1:, 1:] - sums[0, 1:] * sums[1:, :1]
-        if not rough:  # The centred sums give the means' last digits.
-            digits = np.bincount(varying, sums[0, 1:], n_columns)
-            moments = moments._replace(mean=moments.mean + digits)
-    elif not is_whole:
-        covariance = covariance[varying][:, varying]
-    variances, turn = np.linalg.eigh(covariance / (sd * sd.T))
-    axes = turn / sd
+        covariance, digits = _covariance(*sample, at, moments.mean[at])
+        if not rough:
+            moments = moments._replace(mean=moments.mean + np.bincount(varying, digits, n_columns))
+    else:
+        covariance = covariance[at][:, at]
+    basis, flat = _axes(covariance / (sd * sd.T))
+    basis, flat = basis / sd, flat / sd
     if not is_whole:
-        axes, on_varying = np.zeros((n_columns, len(varying))), axes
-        axes[varying] = on_varying
-    # A covariance matrix squares the data, so it cannot tell small directions from none.
-    first = int(variances.searchsorted(1e-6))
-    basis, flat = axes[:, first:] / np.sqrt(variances[first:]), axes[:, :first]
+        basis, flat = (_on_rows(each, varying, n_columns) for each in (basis, flat))
     if flat.size:
         small, flat = _resolve(features, shares, sample, moments, basis, flat)
         basis = np.hstack([basis, small])
     if len(varying) < len(chosen):
-        flat = np.hstack([flat, np.equal.outer(everything, chosen[constant])])
+        flat = np.hstack([flat, np.equal.outer(everything, chosen[moments.constant[chosen]])])
     return Whitened(features, moments, basis, flat)
+
+
+def _covariance(
+    features: Features, shares: Array, columns: Index | slice, mean: Array
+) -> tuple[Array, Array]:
+    """The covariance matrix of some columns, and the last digits that their `mean` lacks."""
+
+    def products(rows: slice, block: Features) -> Array:
+        block = block if isinstance(columns, slice) else block.take_columns(columns)
+        return block.bordered_gram(shares[rows], mean)
+
+    sums = features.sum_blocks(products)
+    return sums[1:, 1:] - sums[0, 1:] * sums[1:, :1], sums[0, 1:]
+
+
+def _seem_uncorrelated(features: Features, shares: Array, moments: Moments) -> bool:
+    """Whether many columns show little more correlation than chance on a few rows, and full rank.
+
+    Their SDs then whiten them better than the noisy covariances of a sample would.
+    """
+    n_rows, n_columns = features.shape
+    if n_columns < _MANY_COLUMNS or (stride := n_rows // (3 * n_columns)) < 2:
+        return False
+    few, own = features.take_rows(np.s_[::stride]).to_dense(), shares[::stride]
+    with np.errstate(all="ignore"):
+        scaled = np.multiply(few - moments.mean, 1 / moments.sd, out=np.empty(few.shape, "f"))
+        correlation = gram(scaled, (own / own.sum()).astype("f"))
+    correlation.ravel()[:: n_columns + 1] -= 1
+    if not np.vdot(correlation, correlation) < 1.3 * n_columns**2 / len(own):
+        return False
+    # By chance alone the least eigenvalue would be about 0.18.
+    correlation.ravel()[:: n_columns + 1] += 1 - 0.07
+    return spotrf(correlation)[1] == 0
+
+
+def _axes(correlation: Array) -> tuple[Array, Array]:
+    """Combinations with variance 1, and the directions in which the variance is too small to read.
+
+    A correlation matrix squares the data, so it cannot tell small directions from none.
+    """
+    if correlation.size:
+        root, failed = dpotrf(correlation)
+        # The inverse's sum of squares bounds its largest eigenvalue.
+        if not failed and np.vdot(axes := dtrtri(root)[0].T, axes) < 1e5:
+            return axes.T, axes[:, :0]
+    variances, turn = np.linalg.eigh(correlation)
+    first = int(variances.searchsorted(1e-6))
+    return turn[:, first:] / np.sqrt(variances[first:]), turn[:, :first]
+
+
+def _on_rows(matrix: Array, rows: Index, n_rows: int) -> Array:
+    full = np.zeros((n_rows, matrix.shape[1]))
+    full[rows] = matrix
+    return full
 
 
 def _in_one_pass(features: Features, weights: Array) -> tuple[Moments, Array] | tuple[None, None]:
@@ -186,10 +238,10 @@ def are_independent(features: Features, weights: Array, columns: Index, moments:
     rows = slice(None, None, max(len(weights) // (2 * len(columns) + 50), 1))
     few = (features.take_rows(rows) if features.is_dense else features).take_columns(columns)
     shares = (weights[rows] if features.is_dense else weights) / moments.total
-    gram, sd = few.bordered_gram(shares, moments.mean[columns]), np.r_[1, moments.sd[columns]]
-    gram /= sd * sd[:, None]
-    gram.ravel()[len(gram) + 1 :: len(gram) + 1] -= 1e-6
-    return bool(np.isfinite(gram.sum())) and dpotrf(gram.T, overwrite_a=True, clean=False)[1] == 0
+    sums, sd = few.bordered_gram(shares, moments.mean[columns]), np.r_[1, moments.sd[columns]]
+    sums /= sd * sd[:, None]
+    sums.ravel()[len(sums) + 1 :: len(sums) + 1] -= 1e-6
+    return bool(np.isfinite(sums.sum())) and dpotrf(sums.T, overwrite_a=True, clean=False)[1] == 0
 
 
 def _resolve(

@@ -64,6 +64,9 @@ class Oracle(ABC):
         """Whether the sum has fallen lower than it can if the problem is feasible."""
         return False
 
+    def aim_for(self, goal: float) -> None:  # noqa: B027
+        """Learn the residual at which a search will stop, so as to spare the digits beyond it."""
+
     @abstractmethod
     def start(self, guess: Any = None) -> tuple[Array, float]:
         """A first `x`, near `guess` (in the user's units) if given, and the kink's value there."""

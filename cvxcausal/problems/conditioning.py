@@ -6,7 +6,7 @@ import numpy as np
 from scipy import sparse
 
 from cvxcausal.errors import InputError
-from cvxcausal.linalg.arrays import Array, Index
+from cvxcausal.linalg.arrays import Array, Index, every, largest
 from cvxcausal.linalg.blocks import SMALL_CELLS
 from cvxcausal.linalg.design_matrix import SAFE_CANCELLATION, as_array
 from cvxcausal.linalg.features import Features, require_dense
@@ -20,7 +20,7 @@ def checked_moments(
 ) -> Moments:
     """Means and variances, from a pass that also refuses NaN and infinity by row and column."""
     moments = weighted_moments(features, shares, distances)
-    if not np.isfinite(moments.variance).all():
+    if not every(np.isfinite(moments.variance)):
         bad = np.flatnonzero(~np.isfinite(moments.variance))[:20]
         labels = bad if columns is None else columns[bad]
         require_finite(features.take_columns(bad).to_dense(), "features", rows, labels)
@@ -55,7 +55,7 @@ def is_far(target: Array, sd: Array, basis: Array) -> bool:
     """Whether the target is many SDs from zero, in one term or in a whitened combination."""
     squares = target * target
     sizes = np.concatenate([squares / (sd * sd), squares @ (basis * basis)])
-    return bool(sizes.max() > SAFE_CANCELLATION**2)
+    return largest(sizes) > SAFE_CANCELLATION**2
 
 
 class Coordinates(NamedTuple):

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from cvxcausal.errors import InputError
-from cvxcausal.linalg.arrays import Array
+from cvxcausal.linalg.arrays import Array, every
 from cvxcausal.linalg.features import Features, as_features
 
 NUMBER_KINDS = {"boolean", "decimal", "empty", "floating", "integer", "mixed-integer-float"}
@@ -27,7 +27,7 @@ class Table(NamedTuple):
 def read_only(values: Array) -> Array:
     """A view that cannot be written to; the owner's array stays writeable."""
     view = values.view()
-    view.flags.writeable = False
+    view.setflags(write=False)
     return view
 
 
@@ -132,13 +132,8 @@ def as_vector(
     values: Any, name: str, size: int, labels: pd.Index | None = None, *, finite: bool = True
 ) -> Array:
     """Read a copy of a vector; a Series or mapping is matched to `labels`, where there are any."""
-    if isinstance(values, Mapping):
-        values = pd.Series(values, dtype=object)
-        labels = pd.RangeIndex(size) if labels is None else labels
-    if isinstance(values, pd.DataFrame) and 1 in values.shape:
-        values = values.iloc[:, 0] if values.shape == (size, 1) else values.iloc[0]
-    if isinstance(values, pd.Series) and labels is not None:
-        values = align_rows(values, labels, name)
+    if not isinstance(values, np.ndarray):
+        values = _in_order(values, name, size, labels)
     vector = _floats(values, name)
     if vector.size != size or size not in (*vector.shape, 1):
         raise InputError(f"{name} has shape {vector.shape}, but must have length {size}.")
@@ -146,6 +141,17 @@ def as_vector(
     if finite:
         require_finite(vector, name, labels)
     return vector
+
+
+def _in_order(values: Any, name: str, size: int, labels: pd.Index | None) -> Any:
+    if isinstance(values, Mapping):
+        values = pd.Series(values, dtype=object)
+        labels = pd.RangeIndex(size) if labels is None else labels
+    if isinstance(values, pd.DataFrame) and 1 in values.shape:
+        values = values.iloc[:, 0] if values.shape == (size, 1) else values.iloc[0]
+    if isinstance(values, pd.Series) and labels is not None:
+        values = align_rows(values, labels, name)
+    return values
 
 
 def require(
@@ -157,7 +163,7 @@ def require(
     columns: pd.Index | None = None,
 ) -> None:
     """Raise an InputError that names the first entry that is not `valid`."""
-    if valid.all():
+    if every(valid):
         return
     place = np.unravel_index(valid.argmin(), valid.shape)
     where = f"at {'position' if rows is None else 'label'} {label_of(rows, place[0])!r}"
@@ -204,7 +210,9 @@ def as_ridge(values: Any, size: int, labels: pd.Index | None) -> Array | None:
 
 def as_tolerance(values: Any, size: int, labels: pd.Index | None) -> Array:
     """Read one tolerance, or one per term."""
-    if isinstance(values, float | Real) or getattr(values, "ndim", None) == 0:
+    if isinstance(values, float) and values >= 0:
+        return read_only(np.full(size, values))
+    if isinstance(values, Real) or getattr(values, "ndim", None) == 0:
         values = np.full(size, values)
     tolerance = as_vector(values, "tolerance", size, labels, finite=False)
     remedy = "It cannot be negative or missing: use 0 for exact balance, inf to free a term."

@@ -1,12 +1,14 @@
 """What a solve returns: the solution, its certificate and the solver's statistics."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, TypeVar
+from functools import cached_property
+from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
 
+from cvxcausal.linalg.arrays import max_norm
 from cvxcausal.problems.display.explanation import Explanation, explain
 from cvxcausal.problems.inputs import labelled, read_only
 
@@ -16,16 +18,28 @@ _MOST_SHOWN = 6
 
 def _fresh(value: Any) -> Any:
     """A new read-only view. ``series *= 2`` swaps a Series' data, so none is handed out twice."""
+    if isinstance(value, np.ndarray):
+        return read_only(value)
     if isinstance(value, pd.Series):
         return labelled(value.to_numpy(), value.index, value.name)
-    return read_only(value) if isinstance(value, np.ndarray) else value
+    return value
 
 
-class _FreshViews:
-    if not TYPE_CHECKING:  # a type checker would take it to allow any attribute
+def _fresh_views(*fields: str) -> Callable[[type[Value]], type[Value]]:
+    """Make some fields of a frozen dataclass give a new view each time they are read."""
 
-        def __getattribute__(self, name: str) -> Any:
-            return _fresh(object.__getattribute__(self, name))
+    def field_named(name: str) -> property:
+        return property(
+            lambda self: _fresh(self.__dict__[name]),
+            lambda self, value: self.__dict__.update({name: value}),
+        )
+
+    def decorate(kind: type[Value]) -> type[Value]:
+        for name in fields:
+            setattr(kind, name, field_named(name))
+        return kind
+
+    return decorate
 
 
 class FrozenMapping(Mapping[str, Value]):
@@ -35,7 +49,8 @@ class FrozenMapping(Mapping[str, Value]):
         self._items = dict(items)
 
     def __getitem__(self, key: str) -> Value:
-        return _fresh(self._items[key])
+        value = self._items[key]
+        return value if type(value) is float else _fresh(value)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._items)
@@ -53,8 +68,9 @@ def frozen_duals(duals: Mapping[str, Any]) -> FrozenMapping[Any]:
     return FrozenMapping({**duals, **numbers})
 
 
+@_fresh_views("imbalance")
 @dataclass(frozen=True, eq=False, repr=False)
-class Certificate(_FreshViews):
+class Certificate:
     """How far weights are from feasible and optimal, measured in NumPy on the original data.
 
     Attributes
@@ -104,10 +120,11 @@ class Certificate(_FreshViews):
         checks = FrozenMapping(residuals), FrozenMapping(limits)
         return cls(accuracy, float(objective), float(duality_gap), imbalance, *checks)
 
-    @property
+    @cached_property
     def failures(self) -> tuple[str, ...]:
         """The names of the residuals that are above their limits, or not numbers."""
-        return tuple(name for name, size in self.residuals.items() if not size <= self.limits[name])
+        sizes, limits = self.residuals, self.limits
+        return tuple([name for name in sizes if not sizes[name] <= limits[name]])
 
     @property
     def ok(self) -> bool:
@@ -117,7 +134,7 @@ class Certificate(_FreshViews):
     @property
     def max_imbalance(self) -> float | None:
         """The largest absolute imbalance in SDs, whether or not a tolerance allows it."""
-        return None if self.imbalance is None else float(np.abs(np.asarray(self.imbalance)).max())
+        return None if self.imbalance is None else max_norm(np.asarray(self.imbalance))
 
     def __repr__(self) -> str:
         failures = self.failures
@@ -175,8 +192,9 @@ class Stats:
     )
 
 
+@_fresh_views("weights", "multipliers")
 @dataclass(frozen=True, eq=False, repr=False)
-class Solution(_FreshViews):
+class Solution:
     """Weights, multipliers and the certificate that vouches for them.
 
     Attributes

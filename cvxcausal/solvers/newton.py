@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cvxcausal.linalg.arrays import Array
+from cvxcausal.linalg.arrays import Array, max_norm
 from cvxcausal.linalg.curvature import SecantCurvature
 from cvxcausal.linalg.threads import borrowed_threads
 from cvxcausal.problems import Oracle, Problem
@@ -76,6 +76,7 @@ class Newton(Solver):
 def minimise(oracle: Oracle, goal: float, max_iter: int = 200) -> Point:
     """Where Newton's method ends on an oracle that belongs to no problem. Check the gradient."""
     with np.errstate(all="ignore"), borrowed_threads():
+        oracle.aim_for(goal)
         state = _first_state(oracle, None, np.inf)
         return _minimise(oracle, state, goal, max_iter, np.inf).state.point
 
@@ -87,6 +88,7 @@ def _minimise_and_restart(
     (oracle, guess), trace = oracle.narrowed(options.get("start")), list[float]()
     for restarts_left in reversed(range(_MOST_RESTARTS)):
         left = options["max_iter"] - len(trace) if "max_iter" in options else 200
+        oracle.aim_for(goal)
         state = _first_state(oracle, guess, deadline)
         outcome = _minimise(oracle, state, goal, left, deadline, "max_iter" in options)
         trace += outcome.trace
@@ -157,20 +159,21 @@ def _secant_steps(
         if step is None or (found := _search(oracle, point, kink, step)) is None:
             break
         previous, (point, kink, length), duals = point, found, step.duals
-        trace.append(float(np.abs(point.gradient + step.subgradient).max()))
+        trace.append(max_norm(point.gradient + step.subgradient))
         if length == 1 and _is_converged(point, trace[-1], goal):
             status = "converged"
-        elif oracle.is_hopeless(point.value + kink):
+        elif 2 * trace[-1] > max(trace[-2:]) and oracle.is_hopeless(point.value + kink):
             status = "unbounded"
         elif perf_counter() > deadline:
             status = "time limit"
-        model = model.after(point.x - previous.x, point.gradient - previous.gradient)
+        else:
+            model = model.after(point.x - previous.x, point.gradient - previous.gradient)
     return _Outcome(_State(point, kink), status, duals, trace)
 
 
 def _is_converged(point: Point, residual: float, goal: float) -> bool:
     # Large multipliers magnify the residual in the duality gap.
-    return residual <= goal and residual * np.abs(point.x).max() <= 30 * goal
+    return residual <= goal and residual * max_norm(point.x) <= 30 * goal
 
 
 def _newton_steps(
@@ -180,7 +183,7 @@ def _newton_steps(
     duals: Mapping[str, Any] = {}
     trace: list[float] = []
     residual, damping, status, stalls = 1.0, _LEAST_DAMPING, "iteration limit", 0
-    extent = max(float(np.abs(point.x).max()), 1.0)
+    extent = max(max_norm(point.x), 1.0)
     while len(trace) < max_iter:
         fresh = hessian is None
         if hessian is None:
@@ -204,8 +207,8 @@ def _newton_steps(
         previous, before = point, residual if trace else np.inf
         point, kink, length = found
         duals, damping = step.duals, max(damping / 10, _LEAST_DAMPING)
-        residual = float(np.abs(point.gradient + step.subgradient).max())
-        extent = max(float(np.abs(point.x).max()), 1.0)
+        residual = max_norm(point.gradient + step.subgradient)
+        extent = max(max_norm(point.x), 1.0)
         trace.append(residual)
         if length == 1 and _is_converged(point, residual, goal):
             status = "converged"

@@ -43,6 +43,10 @@ class _LogLoss(Oracle):
         self.hessian_cost = hessian_cost(design.shape, design.features.n_stored)
         self.large = design.shape[0] * design.shape[1] > LARGE_CELLS
 
+    def aim_for(self, goal: float) -> None:
+        if self._n_arms == 2:
+            self._design = self._design.for_search(goal)
+
     def start(self, guess: Any = None) -> tuple[Array, float]:
         x, totals = np.zeros((self._n_arms - 1, self._design.shape[1])), self._observed.sum(axis=1)
         x[:, 0] = np.log((totals + 1e-12) / (abs(1 - totals.sum()) + 1e-12))

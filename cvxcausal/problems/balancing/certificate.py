@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cvxcausal.linalg.arrays import Array
+from cvxcausal.linalg.arrays import Array, largest, max_norm, smallest
 from cvxcausal.linalg.blocks import LARGE_CELLS
 from cvxcausal.linalg.features import Features
 from cvxcausal.linalg.moments import EPS
@@ -35,14 +35,14 @@ def _sums(
         weight, base = weights[rows], data.base[rows]
         conjugate, ratio = data.link.conjugate(scores)
         implied = base * ratio
-        divergence = base @ data.link.value(weight / base)
+        divergence = base.dot(data.link.value(weight / base))
         distance = np.abs(weight - implied).sum()
-        return [weight.sum(), divergence, base @ conjugate, implied.sum(), distance]
+        return [weight.sum(), divergence, base.dot(conjugate), implied.sum(), distance]
 
     if data.known and not far and data.knows(weights, bound.multipliers):
         return _Sums(data.known.imbalance, *row_sums(slice(None), data.known.scores + intercept))
     offset = 0 * data.target if far else data.target
-    shift = intercept - offset @ bound.multipliers
+    shift = intercept - offset.dot(bound.multipliers)
 
     def sums(rows: slice, block: Features) -> Array:
         block = block.centred(data.target) if far else block
@@ -126,10 +126,10 @@ def audit(
     if heavy.exact is not data.exact:
         joint = np.append(joint, imbalance @ heavy.exact.basis)
     residuals = {
-        "balance": excess.max(initial=0.0),
-        "joint balance": np.abs(joint).max(initial=0.0),
+        "balance": max(largest(excess), 0.0),
+        "joint balance": max_norm(joint),
         "total": abs(total - 1),
-        "bounds": max(link.low - ratio.min(), ratio.max() - link.high, 0),
+        "bounds": max(link.low - smallest(ratio), largest(ratio) - link.high, 0),
         "stationarity": max(sums.distance_from_implied + stray, bound.distance),
         **bound.residuals,
     }

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from cvxcausal.linalg.arrays import Array, Index, Mask
+from cvxcausal.linalg.arrays import Array, Index, Mask, largest
 from cvxcausal.linalg.features import Features
 from cvxcausal.linalg.moments import Moments, weighted_moments
 from cvxcausal.linalg.whitening import DesignMatrix, Whitened, are_independent, whiten
@@ -158,7 +158,7 @@ class BalancingData:
     @cached_property
     def largest_base(self) -> float:
         """The largest base weight."""
-        return float(self.base.max())
+        return largest(self.base)
 
     @cached_property
     def mass(self) -> float:

@@ -6,7 +6,7 @@ from time import perf_counter
 import numpy as np
 from scipy.optimize import linprog
 
-from cvxcausal.linalg.arrays import Array, Index
+from cvxcausal.linalg.arrays import Array, Index, every
 from cvxcausal.linalg.design_matrix import as_array
 from cvxcausal.linalg.features import require_dense
 from cvxcausal.linalg.moments import EPS
@@ -24,17 +24,20 @@ def single_term_face(data: BalancingData) -> BalancingData | None:
         return None
     gap = data.target - data.moments.mean
     side, rounding = np.sign(gap), 4 * EPS * np.abs(data.target)
+    limit = 1e-12 * data.sd + rounding
+    # One row beyond the target clears a term, and a few rows of the data usually have one.
+    few = data.features.take_rows(slice(None, None, max(len(data.base) // 64, 1))).to_dense()
+    if every(is_clear := ((few - data.target) * side).max(axis=0) > limit):
+        return None
+    suspect = ~is_clear & (np.abs(gap) > data.limit)
+    if not suspect.any():
+        return None
     edge = data.target - side * np.minimum(data.limit, 1e300)  # The nearest mean allowed.
-    suspect, limit = np.abs(gap) > data.limit, 1e-12 * data.sd + rounding
-    # One row beyond the edge clears a term, and a few rows of the data usually have one.
-    for count in (64, 8192):
-        stride = max(len(data.base) // count, 1) if count == 64 or data.features.is_dense else 1
-        at = slice(None) if count == 64 else suspect.copy()
-        rows = data.features.take_rows(slice(None, None, stride))
-        ends = rows.to_dense() if count == 64 else rows.take_columns(at).extremes()
-        suspect[at] &= ((ends - edge[at]) * side[at]).max(axis=0) <= limit[at]
-        if not np.count_nonzero(suspect):
-            return None
+    stride = max(len(data.base) // 8192, 1) if data.features.is_dense else 1
+    ends = data.features.take_rows(slice(None, None, stride)).take_columns(suspect).extremes()
+    suspect[suspect] = ((ends - edge[suspect]) * side[suspect]).max(axis=0) <= limit[suspect]
+    if not suspect.any():
+        return None
     keep, direction = np.ones(len(data.base), bool), np.zeros(len(edge))
     for term in np.flatnonzero(suspect & ~data.moments.constant):
         heights = side[term] * (data.features.column(term) - edge[term])

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from cvxcausal.linalg.arrays import Array, Mask
+from cvxcausal.linalg.arrays import Array, Mask, smallest
 from cvxcausal.linalg.blocks import weighted_sample
 from cvxcausal.linalg.moments import weighted_moments
 from cvxcausal.linalg.whitening import DesignMatrix, Whitened, whiten
@@ -31,7 +31,7 @@ def heavy_scales(data: BalancingData, weights: Array) -> Scales:
     plain = Scales(data.sd, data.exact, data.is_far)
     # A row can inflate an SD to sqrt(q) times its value, and adds w times that to the mean. So
     # above this limit, an imbalance of 1e-6 SD is a tenth of what the row itself adds.
-    if weights.min() > 1e-5 * data.largest_base**0.5:
+    if smallest(weights) > 1e-5 * data.largest_base**0.5:
         return plain
     base = np.maximum(data.base, 0.01 / len(weights))  # No heavy row counts for nothing.
     heavy = weights * weights > 1e-10 * base

@@ -94,9 +94,8 @@ def _least_norm(theta: Array, flat: Array, signs: Array) -> Array:
 
 def off_the_faces(data: BalancingData, multipliers: Array, intercept: float) -> tuple[Array, float]:
     """Move along each face's direction until the rows off it get a negligible weight."""
-    negligible = max(data.link.score(1e-14), -1e6)
     for direction, level, dropped in reversed(data.faces):
-        gaps = data.gaps(dropped)
+        gaps, negligible = data.gaps(dropped), max(data.link.score(1e-14), -1e6)
         excess = intercept + gaps.matvec(multipliers) - negligible
         length = (excess / (level - gaps.matvec(direction))).max(initial=0.0)
         multipliers, intercept = multipliers + length * direction, intercept - length * level

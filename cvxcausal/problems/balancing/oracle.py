@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from cvxcausal.linalg.arrays import Array, Index
-from cvxcausal.linalg.blocks import LARGE_CELLS, hessian_cost, weighted_sample
+from cvxcausal.linalg.blocks import LARGE_CELLS, hessian_cost, sample_pays, weighted_sample
 from cvxcausal.linalg.curvature import SecantCurvature
 from cvxcausal.linalg.features import Features
 from cvxcausal.problems.balancing.damped import Damping, next_damping
@@ -40,6 +40,7 @@ class BalancingOracle(Oracle):
     def __init__(self, data: BalancingData, features: Features, base: Array, kink: Penalty) -> None:
         self._data, self._design, self._base, self.kink = data, data.design(features), base, kink
         self.hessian_cost = hessian_cost(features.shape, features.n_stored)
+        self._sample_pays = sample_pays(features.shape, features.n_stored)
         self.large = features.shape[0] * features.shape[1] > LARGE_CELLS
 
     def is_hopeless(self, value: float) -> bool:
@@ -54,6 +55,9 @@ class BalancingOracle(Oracle):
         most = min(link.high, (1 - link.low) / least + link.low)
         low, high = link.divergence.value(np.array([max(link.low, 1e-16), most]))
         return bool(-value > low + high * (1 - link.low) / max(most - link.low, 1e-300) + 1e-6)
+
+    def aim_for(self, goal: float) -> None:
+        self._design = self._design.for_search(goal)
 
     def start(self, guess: Any = None) -> tuple[Array, float]:
         x = np.zeros(self._design.shape[1]) if guess is None else self._near(guess)
@@ -120,6 +124,8 @@ class BalancingOracle(Oracle):
         return self._on_terms(whole, working_set(whole, imbalance, theta, terms), theta)
 
     def evaluate(self, x: Array) -> Point:
+        if self._is_softmax:
+            return self._evaluate_softmax(x)
         base, link = self._base, self._data.link
         scores = np.empty(len(base))
 
@@ -127,27 +133,44 @@ class BalancingOracle(Oracle):
             scores[rows] = score
             if self._damping is not None:
                 return self._damping.weights_and_value(link, base[rows], score, rows)
-            if link.is_softmax:
-                return np.multiply(np.exp(score, out=score), base[rows], out=score), 0.0
             conjugate, ratio = link.conjugate(score)
             return base[rows] * ratio, float(base[rows] @ conjugate)
 
         gradient, value = self._design.round_trip(x, weights_and_value)
-        if link.is_softmax:
-            # The best nu has a closed form, which leaves the better behaved log-sum-exp.
-            total = float(gradient[0])
-            excess = math.log(total) if total > 0 else -math.inf
-            gradient /= total
-            if abs(excess) < np.inf:
-                scores -= excess
-            x = x.copy()
-            x[0] -= excess
-            value = 1 - self._data.mass if -600 < excess < np.inf else np.inf
         gradient[0] -= 1
         return Point(x, value - x[0] if value < np.inf else np.inf, gradient, scores)
 
+    @property
+    def _is_softmax(self) -> bool:
+        return self._data.link.is_softmax and self._damping is None
+
+    def _evaluate_softmax(self, x: Array) -> Point:
+        """The best nu has a closed form, which leaves the better behaved log-sum-exp.
+
+        The weights are their own curvature, so the point keeps them in place of the scores.
+        """
+        data, base, weights = self._data, self._base, np.empty(len(self._base))
+
+        def tilt(rows: slice, score: Array) -> tuple[Array, float]:
+            return np.multiply(np.exp(score, out=score), base[rows], out=weights[rows]), 0.0
+
+        if np.count_nonzero(x) or base is not data.base or data.is_far:
+            gradient = self._design.round_trip(x, tilt)[0]
+        else:  # The base weights' means are known.
+            weights[:], gaps = base, (data.moments.mean - data.target) @ data.basis
+            gradient = data.mass * np.concatenate([[1.0], gaps])
+        if not 1e-260 < (total := gradient.item(0)) < np.inf:
+            return Point(x, np.inf, gradient, weights)
+        gradient /= total
+        weights *= 1 / total
+        x, nu = x.copy(), x.item(0) - math.log(total)
+        x[0], gradient[0] = nu, 0.0
+        return Point(x, 1 - data.mass - nu, gradient, weights)
+
     def _weights(self, point: Point) -> Array:
         link, base = self._data.link, self._base
+        if self._is_softmax:
+            return point.scores
         if self._damping is not None:
             return self._damping.weights_and_value(link, base, point.scores, slice(None))[0]
         if self._last is None or self._last[0] is not point:
@@ -156,25 +179,27 @@ class BalancingOracle(Oracle):
 
     def hessian(self, point: Point) -> Array:
         link = self._data.link
-        if self._damping is not None:
-            return self._design.gram(
-                self._damping.curvature(link, self._base, self._weights(point))
-            )
-        curvature = link.curvature(point.scores)
-        curvature *= self._base
+        if self._is_softmax:
+            curvature = point.scores
+        elif self._damping is not None:
+            curvature = self._damping.curvature(link, self._base, self._weights(point))
+        else:
+            curvature = link.curvature(point.scores)
+            curvature *= self._base
         return self._design.gram(curvature)
 
     def first_hessian(self, point: Point) -> Array | None:
         if len(self._data.loose) or self._data.rewhitened:
             return None
-        mean = np.concatenate([[1.0], point.gradient[1:]])
+        mean = point.gradient.copy()
+        mean[0] = 1.0
         hessian, stride = mean * mean[:, None], len(mean) + 1
         hessian.ravel()[stride::stride] += 1  # Whitening made the covariance 1.
         return hessian
 
     def coarse(self, near: Point | None = None) -> "BalancingOracle | None":
         features, rankings = self._design.features, (self._data.distances, near and near.scores)
-        if features is not self._data.features or self._damping:
+        if features is not self._data.features or self._damping or not self._sample_pays:
             return None
         if (drawn := weighted_sample(features.shape, self._base, *rankings)) is None:
             return None

@@ -98,7 +98,7 @@ class Penalty(NonsmoothPart):
     def conjugate(self, weights: Array, multipliers: Array, row_prices: Array | None) -> LowerBound:
         """Evaluate ``h*`` at the multipliers, or at nearby ones where that cannot be done."""
         data = self.data
-        if not data.limit.any():
+        if not np.count_nonzero(data.limit):
             return LowerBound(multipliers, None, 0.0, 0.0)
         free = np.isinf(data.tolerance)
         offset = -float(np.where(free, 0.0, data.tolerance) @ np.abs(multipliers))

@@ -13,7 +13,7 @@ import pandas as pd
 
 from cvxcausal.errors import InfeasibleError, InputError
 from cvxcausal.linalg.arrays import Array
-from cvxcausal.linalg.blocks import sample_size
+from cvxcausal.linalg.blocks import sample_pays
 from cvxcausal.linalg.features import Features
 from cvxcausal.problems.balancing import faces, multipliers, programs, resamples
 from cvxcausal.problems.balancing.certificate import audit
@@ -120,9 +120,9 @@ class Balancing(Problem):
         base = as_shares(base_weights, "base_weights", n_rows, rows)
         target = as_vector(target, "target", n_terms, columns)
         tolerance = as_tolerance(tolerance, n_terms, columns)
-        distances = np.empty(n_rows) if sample_size(features.shape) else None
+        distances = np.empty(n_rows) if sample_pays(features.shape, features.n_stored) else None
         moments = checked_moments(features, base, rows, columns, distances)
-        if moments.constant.any():  # a constant's mean, computed elsewhere, is off by rounding
+        if np.count_nonzero(moments.constant):  # Its mean, found elsewhere, is off by rounding.
             same = moments.constant & (np.abs(target - moments.mean) <= 1e-12 * np.abs(target))
             target[same] = moments.mean[same]
         if scale is not None:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from cvxcausal.linalg.arrays import Array
+from cvxcausal.linalg.arrays import Array, smallest
 from cvxcausal.problems.balancing import multipliers, programs
 from cvxcausal.problems.balancing.certificate import audit
 from cvxcausal.problems.balancing.data import BalancingData
@@ -163,7 +163,7 @@ def _cleaned(weights: Array, base: Array, link: Link, accuracy: float) -> Array:
     total = weights.sum()
     if 1e-14 < abs(total - 1) <= accuracy:
         weights = weights / total
-    if link.high < np.inf or link.low > 0 or (link.low > -np.inf and weights.min() < 0):
+    if link.high < np.inf or link.low > 0 or (link.low > -np.inf and smallest(weights) < 0):
         clipped = weights if link.low == -np.inf else np.maximum(weights, link.low * base)
         clipped = np.minimum(clipped, link.high * base) if link.high < np.inf else clipped
         if np.abs(clipped - weights).sum() <= accuracy:

@@ -13,9 +13,9 @@ import numpy as np
 
 from cvxcausal.linalg.arrays import Array, Index
 from cvxcausal.linalg.blocks import SMALL_CELLS
-from cvxcausal.linalg.sweeping import SweptModel
 from cvxcausal.linalg.whitening import are_independent
 from cvxcausal.problems.balancing.data import MANY_TERMS, BalancingData, Products
+from cvxcausal.problems.balancing.wide.sweeping import SweptModel
 from cvxcausal.problems.balancing.wide.working_set import working_set
 from cvxcausal.problems.program import Answer
 

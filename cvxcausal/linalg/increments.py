@@ -1,0 +1,93 @@
+"""Products at a sequence of nearby points, as changes that are taken in single precision.
+
+A pass in single precision takes less than half as long, and errs by 3e-8 of what it computes. On a
+change that is next to nothing. So a search needs only one pass in double precision, made once it
+is near its end.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from cvxcausal.linalg.arrays import Array, max_norm
+from cvxcausal.linalg.blocks import LARGE_CELLS
+from cvxcausal.linalg.features import Features
+
+#: Gives some rows' weights and a number from their scores, which it may overwrite.
+Respond = Callable[[slice, Array], tuple[Array, float]]
+
+_ROUNDING = 3e-8
+
+
+def raw_round_trip(matrix: Features, line: Array, respond: Respond) -> Array:
+    """Sum the numbers, the weights and the weighted rows, at the scores ``[1, matrix] @ line``."""
+    intercept, slopes = line[0], line[1:]
+
+    def sums(rows: slice, block: Features) -> Array:
+        scores = block.matvec(slopes)
+        scores += intercept
+        weights, number = respond(rows, scores)
+        return np.concatenate([[number, weights.sum()], block.rmatvec(weights)])
+
+    return matrix.sum_blocks(sums, LARGE_CELLS)
+
+
+def is_worth_a_copy(matrix: Features) -> bool:
+    """Whether products are most of a pass, and the copy is small or will serve many passes."""
+    n_rows, n_columns = matrix.shape
+    is_large_and_dense = matrix.n_stored == n_rows * n_columns > LARGE_CELLS
+    return is_large_and_dense and n_columns >= (16 if matrix.n_stored <= 2**23 else 100)
+
+
+class Increments:
+    """Round trips through `matrix` that are within `goal` of exact by the time that moves are small.
+
+    Errors and moves are measured in whitened coordinates, where rounding is magnified by `gain`.
+    """
+
+    def __init__(self, matrix: Features, gain: float, goal: float) -> None:
+        self._matrix, self._single, self._goal = matrix, matrix.in_single_precision(), goal
+        self._scores, self._weights = np.zeros((2, matrix.shape[0]))
+        self._line, self._sums = np.zeros(1 + matrix.shape[1]), np.zeros(2 + matrix.shape[1])
+        self._point: Array | float = 0.0
+        self._gradient: Array | float = 0.0
+        self._error, self._rounding = 0.0, _ROUNDING * gain
+
+    def round_trip(
+        self, point: Array, line: Array, respond: Respond, whitened: Callable[[Array], Array]
+    ) -> tuple[Array, float]:
+        """The `whitened` sums and the number at a `point`, whose raw coefficients are `line`."""
+        move = float(np.linalg.norm(point - self._point))
+        # A line search must still see the function fall, by about the square of the move.
+        allowed = min(max(move * move / 100, self._goal), 30 * self._goal)
+        is_rough = self._error + self._rounding * move <= allowed
+        self._sums = self._changed(line, respond) if is_rough else self._exact(line, respond)
+        gradient = whitened(self._sums[1:])
+        change = max(max_norm(gradient - self._gradient), move)
+        self._error = self._error + self._rounding * change if is_rough else 0.0
+        if not np.isfinite(change):
+            self._error = np.inf
+        self._point, self._line, self._gradient = point, line, gradient
+        return gradient.copy(), self._sums[0]
+
+    def _exact(self, line: Array, respond: Respond) -> Array:
+        def remembering(rows: slice, scores: Array) -> tuple[Array, float]:
+            np.subtract(scores, line[0], out=self._scores[rows])
+            self._weights[rows], _ = found = respond(rows, scores)
+            return found
+
+        return raw_round_trip(self._matrix, line, remembering)
+
+    def _changed(self, line: Array, respond: Respond) -> Array:
+        slopes = (line - self._line)[1:].astype(np.float32)
+
+        def sums(rows: slice, block: Features) -> Array:
+            self._scores[rows] += block.matvec(slopes)
+            weights, number = respond(rows, self._scores[rows] + line[0])
+            change = np.subtract(weights, self._weights[rows], out=np.empty(len(weights), "f"))
+            self._weights[rows] = weights
+            return np.concatenate([[number, weights.sum()], block.rmatvec(change)])
+
+        found = self._single.sum_blocks(sums, 2 * LARGE_CELLS)
+        found[2:] += self._sums[2:]
+        return found
