@@ -153,7 +153,8 @@ def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'cvxcausal' has no attribute {name!r}")
     module = import_module(f"cvxcausal.{_LAZY.get(name, 'study')}")
-    return module if name in ("datasets", "plots") else getattr(module, name)
+    globals()[name] = module if name in ("datasets", "plots") else getattr(module, name)
+    return globals()[name]
 
 
 def __dir__() -> list[str]:

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -52,12 +53,12 @@ class Design:
         """The arms whose rows make up the target population. They are always adjacent."""
         return self.arms if self.focal is None else [self.focal]
 
-    @property
+    @cached_property
     def reweighted_arms(self) -> list[int]:
         """The arms whose weights change. A focal arm keeps its own, unless rows are censored."""
         return [arm for arm in self.arms if arm != self.focal or self.is_censored]
 
-    @property
+    @cached_property
     def reweighted_cells(self) -> list[tuple[int, int]]:
         return list(itertools.product(range(len(self.cohorts)), self.reweighted_arms))
 
@@ -96,18 +97,23 @@ class Design:
         return np.ones(len(probabilities))
 
     def density_elasticity(self, probabilities: Array) -> Array:
-        """Give the derivative of the log density in the log of each arm's probability."""
+        """Give the derivative of the log density in the log of each arm's probability.
+
+        Where it is the same for every row, it has one line.
+        """
         if self.target_follows_scores:
             return self.density(probabilities)[:, None] / np.where(probabilities, probabilities, 1)
-        return np.zeros(probabilities.shape) + [arm == self.focal for arm in self.arms]
+        return np.array([[float(arm == self.focal) for arm in self.arms]])
 
     def inverse_weights(self, probabilities: Array, arms: Index) -> Array:
         """Give the target's density over each row's probability of the arm that it is in."""
-        own = np.take_along_axis(probabilities, arms[:, None], axis=1)
+        own = probabilities[np.arange(len(arms)), arms]
         with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
             if self.target_follows_scores:
-                return 1 / np.nan_to_num(own / probabilities, nan=1, posinf=np.inf).sum(axis=1)
-            return np.where(arms == self.focal, 1, self.density(probabilities) / own[:, 0])
+                return 1 / np.nan_to_num(own[:, None] / probabilities, nan=1, posinf=np.inf).sum(
+                    axis=1
+                )
+            return np.where(arms == self.focal, 1, self.density(probabilities) / own)
 
     @property
     def population_name(self) -> str | None:

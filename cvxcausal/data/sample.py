@@ -7,6 +7,7 @@ one, without the rows whose sampling weight is zero. `gather` and `scatter` go b
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, Self
 
 import numpy as np
@@ -92,8 +93,8 @@ class Layout:
         n_cells = n_arms * len(design.cohorts)
         cells = arms if cohorts is None else cohorts * n_arms + arms
         rows, edges = sorted_cells(cells, n_cells)
-        counts = np.diff(edges)
-        if not counts.all():
+        if len(set(edges)) < len(edges):
+            counts = np.diff(edges)
             raise InputError(
                 f"There are no rows for {design.cell_name(*divmod(int(counts.argmin()), n_arms))}."
                 " Merge that cohort with another, or leave it out."
@@ -113,15 +114,25 @@ class Layout:
         return [matrix.take_rows(part) for part in parts] if parts[1:] else [matrix]
 
     @cached_property
+    def n_frame_rows(self) -> int:
+        return len(self.source.data)
+
+    @cached_property
     def frame_rows(self) -> Index:
         return self.rows if self.source.kept is None else self.source.kept[self.rows]
 
     @cached_property
     def cell_of_row(self) -> Index:
         """Each row's cell in frame order. Rows outside the study have no weight, and get 0."""
-        cells = np.zeros(len(self.source.data), np.intp)
-        cells[self.frame_rows] = np.arange(len(self.edges) - 1).repeat(np.diff(self.edges))
+        cells = np.zeros(self.n_frame_rows, np.intp)
+        cells[self.frame_rows] = self.cell_in_order
         return cells
+
+    @property
+    def cell_in_order(self) -> Index:
+        """Each row's cell in sample order."""
+        sizes = [stop - start for start, stop in pairwise(self.edges)]
+        return np.arange(len(sizes)).repeat(sizes)
 
     @cached_property
     def arm_of_row(self) -> Index:
@@ -200,10 +211,15 @@ class Sample:
 
     def scatter(self, values: Any, fill: float = 0) -> Any:
         """Take them back, with `fill` on the rows outside the study."""
-        shape = (len(self.source.data), *values.shape[1:])
-        full = np.full(shape, fill, dtype=values.dtype, order="F")
-        for column, own in zip(np.atleast_2d(full.T), np.atleast_2d(values.T), strict=True):
-            column[self.layout.frame_rows] = own
+        n_rows, rows = self.layout.n_frame_rows, self.layout.frame_rows
+        full = np.empty((n_rows, *values.shape[1:]), values.dtype, order="F")
+        if len(rows) < n_rows:
+            full.fill(fill)
+        if values.ndim == 1:
+            full[rows] = values
+        else:
+            for column, own in zip(full.T, values.T, strict=True):  # That is quicker than by rows.
+                column[rows] = own
         return full
 
     def on_frame(self, values: Any) -> Any:
@@ -228,7 +244,8 @@ class Sample:
     @cached_property
     def arms(self) -> Index:
         """Each row's arm in sample order."""
-        return self.gather(self.layout.arm_of_row)
+        cells = self.layout.cell_in_order
+        return cells % self.layout.n_arms if self.design.by else cells
 
     @cached_property
     def dose(self) -> Array:
@@ -310,9 +327,9 @@ class Sample:
         design = self.design
         uncorrected = self.terms.two_valued | (design.dose is not None)
         variances = [self.arm_moments(a).unbiased_variance(uncorrected) for a in design.target_arms]
-        variance = np.add.reduce(variances) / len(variances)
+        variance = sum(variances[1:], variances[0]) / len(variances)
         constant = variance == 0
-        if constant.any():
+        if np.count_nonzero(constant):
             everyone = pool([self.arm_moments(arm) for arm in design.arms])
             overall = everyone.unbiased_variance(uncorrected)
             variance = np.where(constant, np.where(overall > 0, overall, 1), variance)

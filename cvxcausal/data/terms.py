@@ -24,7 +24,7 @@ from cvxcausal.data.variables import (
 from cvxcausal.errors import InputError
 from cvxcausal.linalg.arrays import Array, Index, Mask
 from cvxcausal.linalg.blocks import inner
-from cvxcausal.linalg.features import MOST_FILLED, Features, FeatureWriter, require_dense
+from cvxcausal.linalg.features import MOST_FILLED, Features, FeatureWriter
 
 # A power of a column this far from zero, in SDs, is almost a linear function of the lower powers.
 _FAR_FROM_ZERO = 1e3
@@ -103,8 +103,7 @@ def build_terms(
         variables, written = formula_variables(covariates, reader)
     else:
         listed = as_names(covariates)
-        dtypes = [get_column(source.data, name, "a covariate").dtype for name in listed]
-        require_dense(len(rows), sum(dtype != np.float64 for dtype in dtypes))  # as they are read
+        reader.read_ahead(listed)
         variables, written = [reader.variable(name) for name in dict.fromkeys(listed)], []
     variables += reader.missing_indicators.values()
 
@@ -146,8 +145,8 @@ def _missing_flags(terms: Terms, reader: CovariateReader) -> dict[int, tuple[int
 def materialise(recipes: Sequence[Recipe], edges: Sequence[int]) -> tuple[Terms, list[Features]]:
     """Compute the recipes a column at a time, into matrices that a solver need not copy."""
     names = tuple(recipe.name for recipe in recipes)
-    repeated = [name for name, count in Counter(names).items() if count > 1]
-    if repeated:
+    if len(set(names)) < len(names):
+        repeated = [name for name, count in Counter(names).items() if count > 1]
         raise InputError(f"Two terms would be called {repeated[0]!r}. Rename one of their columns.")
     n_rows = edges[-1]
     require_terms_fit(len(recipes), _stored_cells(recipes, n_rows))
@@ -166,7 +165,9 @@ def materialise(recipes: Sequence[Recipe], edges: Sequence[int]) -> tuple[Terms,
             cuts = itertools.pairwise(rows.searchsorted(edges))
             for (first, last), start, writer in zip(cuts, edges[:-1], writers, strict=True):
                 writer.write_sparse(rows[first:last] - start, values[first:last])
-        if values.dtype != bool:
+        if recipe.step is not None:
+            steps[j] = recipe.step
+        elif values.dtype != bool:
             steps[j] = _step(recipe.name, values if len(values) == n_rows else np.r_[values, 0])
     terms = Terms(names, tuple(recipe.sources for recipe in recipes), steps)
     return terms, [writer.features() for writer in writers]
@@ -206,6 +207,9 @@ def _higher_terms(
     n_first: int,
     population: Array | None,
 ) -> list[Recipe]:
+    is_asked = expansion.interactions is not False or expansion.quantiles is not None
+    if not is_asked and type(expansion.moments) is int and expansion.moments == 1:
+        return []
     numbers = {v.recipes[0].name: v for v in variables if v.numeric}
     degrees = {
         name: whole_number(degree, "moments", 1)

@@ -37,6 +37,8 @@ def term_ridges(ridge: Any, terms: Terms) -> Array:
 def _by_term(
     option: Any, terms: Terms, role: str, read: Callable[..., Array], pick: Callable[..., float]
 ) -> Array:
+    if option is None or (isinstance(option, float | int) and option >= 0):
+        return read(option, len(terms.names), None)
     covariates = list(dict.fromkeys(name for each in terms.sources for name in each))
     is_sequence = isinstance(option, list | tuple | np.ndarray) and np.ndim(option) == 1
     if is_sequence and len(terms.names) != len(option) == len(covariates):

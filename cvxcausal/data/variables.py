@@ -15,6 +15,7 @@ from cvxcausal.data.columns import (
     missing_code_cautions,
     read_column,
 )
+from cvxcausal.data.columns.plain import plain_numbers
 from cvxcausal.data.columns.values import DROP_OR_FILL
 from cvxcausal.data.source import Source
 from cvxcausal.errors import InputError
@@ -33,7 +34,7 @@ class Recipe:
 
     `values` computes every row. `at`, if given, computes only the rows at some positions, and
     `support` lists the only rows that can be nonzero. With those two a factor's indicators, and
-    their products, are built in time proportional to the rows.
+    their products, are built in time proportional to the rows. `step` is as in `Terms`, if known.
     """
 
     name: str
@@ -41,13 +42,18 @@ class Recipe:
     values: Callable[[], Any]
     at: Callable[[Any], Any] | None = None
     support: Index | None = None
+    step: float | None = None
 
 
 def recipe_from(
-    name: str, sources: tuple[str, ...], at: Callable[[Any], Any], support: Index | None = None
+    name: str,
+    sources: tuple[str, ...],
+    at: Callable[[Any], Any],
+    support: Index | None = None,
+    step: float | None = None,
 ) -> Recipe:
     """Make a recipe from the function that computes a term at any rows."""
-    return Recipe(name, sources, partial(at, slice(None)), at, support)
+    return Recipe(name, sources, partial(at, slice(None)), at, support, step)
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,13 +81,23 @@ class CovariateReader:
         self.source, self.rows = source, rows
         self.categorical, self.fill_missing, self.treatment = categorical, fill_missing, treatment
         self.columns: dict[tuple[Hashable, bool], Column] = {}
+        self._read_ahead: dict[Hashable, Numeric] = {}
         self._variables: dict[Column, Variable] = {}
         self.missing_indicators: dict[str, Variable] = {}
         self.filled = False
         self.cautions: list[str] = []
 
+    def read_ahead(self, names: Sequence[Hashable]) -> None:
+        """Read together the ordinary numbers among some covariates, which is quicker."""
+        columns = [self.source.column(name, "a covariate") for name in names]
+        apart = {self.treatment, *self.categorical}
+        for column in plain_numbers([each for each in columns if each.name not in apart]):
+            self._read_ahead[column.name] = column
+
     def column(self, name: Hashable, categorical: bool = False) -> Column:
         """Give a covariate without missing values, in source order."""
+        if not categorical and (ready := self._read_ahead.get(name)) is not None:
+            return self.columns.setdefault((name, False), ready)
         series = self.source.column(name, "a covariate")
         if self.treatment is not None and name == self.treatment:
             raise InputError(
@@ -109,7 +125,8 @@ class CovariateReader:
         name, rows = str(column.name), self.rows
         if isinstance(column, Numeric):
             values = column.values
-            return Variable([recipe_from(name, sources, lambda at: values[rows[at]])], True)
+            recipe = recipe_from(name, sources, lambda at: values[rows[at]], step=column.step)
+            return Variable([recipe], True)
         require_terms_fit(len(column.levels))
         # NumPy sorts narrow integers by radix, in linear time.
         codes = column.codes.astype(np.min_scalar_type(len(column.levels)))[rows]

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cvxcausal.data.sample import Sample
-from cvxcausal.linalg.arrays import Array, Index
+from cvxcausal.linalg.arrays import Array, Index, every, largest, smallest
 from cvxcausal.linalg.regression import ratio
 from cvxcausal.weighting.base import WeightFit
 
@@ -157,15 +157,15 @@ def effective_sizes(groups: Index, n_groups: int, weights: Array) -> Array:
 
 
 def is_zero_or_one(values: Array) -> bool:
-    return all(((part == 0) | (part == 1)).all() for part in (values[:32], values))
+    return all(every((part == 0) | (part == 1)) for part in (values[:32], values))
 
 
 def resolution_of(values: Array) -> float:
     """Give a standard error for a mean of `values` that only rounding could produce."""
-    return 1e-12 * float(np.ptp(values))
+    return 1e-12 * (largest(values) - smallest(values))
 
 
 def near_zero(values: Array) -> tuple[Array, float]:
     """Subtract the point of the values' range that is nearest to 0, so that sums keep digits."""
-    origin = float(np.clip(0, values.min(), values.max()))
+    origin = min(max(0.0, smallest(values)), largest(values))
     return (values - origin if origin else values), origin

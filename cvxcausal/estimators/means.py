@@ -21,7 +21,7 @@ from cvxcausal.estimators.base import (
     near_zero,
     resolution_of,
 )
-from cvxcausal.linalg.arrays import Array
+from cvxcausal.linalg.arrays import Array, every
 from cvxcausal.weighting.base import WeightFit
 
 #: Each scale's transform of a mean, and its derivative.
@@ -66,6 +66,10 @@ class MeanContrasts(Estimator):
         self.outcome, self.subgroups, self.scale, self.model = outcome, subgroups, scale, model
         self.outcome_values, self._origin = near_zero(values) if model is None else (values, 0.0)
         self._compared, self._reference = design.compared_arms, design.reference
+        signs = [
+            [(arm == k) - (arm == design.reference) for arm in design.arms] for k in self._compared
+        ]
+        self._signs = np.array(signs, float)
         self._is_binary = is_zero_or_one(values)
         self.resolution = resolution_of(values) if scale == "difference" else 1e-12
         texts = [level_text(level) for level in design.levels]
@@ -132,9 +136,7 @@ class MeanContrasts(Estimator):
         """Differentiate each line's contrasts in its means: shape (lines, contrasts, arms)."""
         with np.errstate(divide="ignore", invalid="ignore"):
             slopes = LINKS[self.scale][1](table)
-        signs = np.eye(table.shape[1])
-        signs = signs[self._compared] - signs[self._reference]
-        return signs * np.where(np.isfinite(slopes), slopes, 0)[:, None]
+        return self._signs * np.where(np.isfinite(slopes), slopes, 0)[:, None]
 
     def _derivative(
         self, fit: WeightFit, parts: _Parts, jacobian: Array, by_cohort: bool
@@ -168,10 +170,8 @@ class MeanContrasts(Estimator):
                 own = rates[:, cohort or 0]
                 return sum(np.outer(at(inside), own[:, arm]) for arm, at in responses.items())
 
-        is_involved = np.eye(layout.n_arms, dtype=bool)
-        if len(rates) < layout.n_arms:
-            is_involved = is_involved[self._compared] | is_involved[self._reference]
         loadings = None  # With two arms every row informs the one contrast.
-        if not is_involved.all():
+        is_involved = self._signs != 0 if len(rates) < layout.n_arms else np.eye(layout.n_arms) > 0
+        if not every(is_involved):
             loadings = (is_involved.take(layout.arm_of_row, axis=1) * fit.weights).T
         return Derivative(on_weights, on_population, loadings, through_model, leverage, on_target)

@@ -4,7 +4,7 @@ import copy
 from abc import ABC, abstractmethod
 
 import numpy as np
-from scipy.linalg.lapack import dgesv
+from scipy.linalg.lapack import dgesv, dpotrf, dtrtri
 
 from cvxcausal.linalg.arrays import Array, Index
 
@@ -15,6 +15,15 @@ _BELOW_DIAGONAL = np.tri(_MOST_SECANTS, k=-1)
 def solve_small(system: Array, right: Array) -> Array:
     """On a few unknowns, NumPy's own checks take several times as long as LAPACK."""
     return dgesv(system, right)[2]
+
+
+def inverse_root(matrix: Array, most: float) -> Array | None:
+    """A triangular ``R`` with ``R R' = inv(matrix)``, unless that has a trace of `most` or more."""
+    root, failed = dpotrf(matrix)
+    if failed:
+        return None
+    root = dtrtri(root, overwrite_c=True)[0]
+    return root if np.vdot(root.T, root.T) < most else None
 
 
 class Curvature(ABC):

@@ -117,9 +117,28 @@ class DesignMatrix:
         """The squared norm of each row of ``D``."""
         matrix, lift = self._factors
         if lift is None:
-            return matrix.row_norms(np.eye(self.shape[1]))
+            return np.einsum("ij,ij->i", matrix.to_dense(), matrix.to_dense())
         shift, basis = as_array(lift.matrix[:1, 1:])[0], lift.matrix[1:, 1:]
         return matrix.row_norms(basis) + 2 * matrix.matvec(basis @ shift) + (1 + shift @ shift)
+
+    def quadratic_forms(self, form: Array) -> Array:
+        """``d @ form @ d`` for each row ``d`` of ``D``."""
+        matrix, lift = self._factors
+        if lift is None:
+            return np.einsum("ij,ij->j", form.dot(matrix.to_dense().T), matrix.to_dense().T)
+        form = (form + form.T) / 2
+        forms = self.matvec(np.r_[form[0, 0], 2 * form[0, 1:]])
+        values, vectors = np.linalg.eigh(form[1:, 1:])
+        for sign in (1, -1):
+            if (kept := sign * values > 0).any():
+                basis = self.basis @ (vectors[:, kept] * np.sqrt(sign * values[kept]))
+                part = DesignMatrix(self.features, self.centre, basis, self.size)
+                forms += sign * (part.row_norms() - 1)
+        return forms
+
+    def on_rows(self, rows: Selection) -> "DesignMatrix":
+        """The same columns on some of the rows."""
+        return DesignMatrix(self.features.take_rows(rows), self.centre, self.basis, self.size)
 
     def hats(self, w: Array, averaging: Any = None) -> tuple[Array, Array] | None:
         """``|d|**2`` and ``d @ gram(w) @ d`` for each row ``d``, if there is a quick way to them.

@@ -124,9 +124,13 @@ def join_rows(blocks: Sequence[Features]) -> Features:
     """Stack matrices with the same columns. A column that is sparse in any block stays sparse."""
     if len(blocks) == 1:
         return blocks[0]
+    n_rows = sum(block.shape[0] for block in blocks)
+    if all(block.is_dense for block in blocks):
+        require_dense(n_rows, blocks[0].shape[1])
+        return DenseFeatures(np.concatenate([block.to_dense() for block in blocks]))
     parts = [block.as_part_sparse() for block in blocks]
     is_sparse = np.any([part.is_sparse for part in parts], axis=0)
-    require_dense(sum(block.shape[0] for block in blocks), np.count_nonzero(~is_sparse))
+    require_dense(n_rows, np.count_nonzero(~is_sparse))
     if not is_sparse.any():
         return DenseFeatures(np.vstack([part.dense for part in parts]))
     dense, thin, shifts = [], [], []

@@ -6,6 +6,7 @@ is near its end.
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -40,7 +41,7 @@ def is_worth_a_copy(matrix: Features) -> bool:
 
 
 class Increments:
-    """Round trips through `matrix` that are within `goal` of exact by the time that moves are small.
+    """Round trips through `matrix` that are within `goal` of exact once the moves are small.
 
     Errors and moves are measured in whitened coordinates, where rounding is magnified by `gain`.
     """
@@ -79,7 +80,7 @@ class Increments:
         return raw_round_trip(self._matrix, line, remembering)
 
     def _changed(self, line: Array, respond: Respond) -> Array:
-        slopes = (line - self._line)[1:].astype(np.float32)
+        slopes: Any = (line - self._line)[1:].astype(np.float32)
 
         def sums(rows: slice, block: Features) -> Array:
             self._scores[rows] += block.matvec(slopes)

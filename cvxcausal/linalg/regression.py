@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from cvxcausal.linalg.arrays import Array, Index
+from cvxcausal.linalg.arrays import Array, Index, max_norm
 from cvxcausal.linalg.blocks import weighted_sample
 from cvxcausal.linalg.features import Features, as_features
 from cvxcausal.linalg.whitening import DesignMatrix, whiten
@@ -27,19 +27,6 @@ def group_sums(groups: Index, n_groups: int, weights: Array | None = None) -> sp
 def ratio(numerator: Any, denominator: Any) -> Array:
     """Divide, and give 0 where the denominator is 0."""
     return numerator / np.where(denominator == 0, np.inf, denominator)
-
-
-def quadratic_forms(design: DesignMatrix, matrix: Array) -> Array:
-    """Give ``d @ matrix @ d`` for each row ``d`` of the design."""
-    matrix = (matrix + matrix.T) / 2
-    forms = design.matvec(np.r_[matrix[0, 0], 2 * matrix[0, 1:]])
-    values, vectors = np.linalg.eigh(matrix[1:, 1:])
-    for sign in (1, -1):
-        if (kept := sign * values > 0).any():
-            basis = design.basis @ (vectors[:, kept] * np.sqrt(sign * values[kept]))
-            part = DesignMatrix(design.features, design.centre, basis, design.size)
-            forms += sign * (part.row_norms() - 1)
-    return forms
 
 
 class WeightedRegression:
@@ -67,8 +54,7 @@ class WeightedRegression:
             drawn := weighted_sample(design.shape, squares, squares)
         ):
             return design.gram(squares)
-        few = design.features.take_rows(drawn[0])
-        return DesignMatrix(few, design.centre, design.basis, design.size).gram(drawn[1])
+        return design.on_rows(drawn[0]).gram(drawn[1])
 
     def leverage(self, clusters: Index | None = None) -> Array:
         """Give the share of each row's variance that the fit takes out of its residual.
@@ -80,24 +66,27 @@ class WeightedRegression:
         weight. That is the share which the fit takes out of the cluster's weighted residual.
         """
         design, totals, squares = self.design, self.shares, self.shares**2
-        features, groups, averaging = design.features, np.s_[:], None
+        groups, averaging = np.s_[:], None
         if clusters is not None:
             groups = pd.factorize(clusters)[0]
             totals, squares = np.bincount(groups, totals), np.bincount(groups, squares)
             averaging = group_sums(groups, len(totals), ratio(self.shares, totals[groups]))
         if (hats := design.hats(self.shares**2, averaging)) is not None:
             return (2 * totals * hats[0] - ratio(totals**2, squares) * hats[1]).clip(0, 1)[groups]
+        measured: DesignMatrix = design
         if averaging is not None:
-            features = as_features(averaging @ features.to_matrix())
+            means = as_features(averaging @ design.features.to_matrix())
+            measured = DesignMatrix(means, design.centre, design.basis, design.size)
         # Leverages sum to the number of coefficients. So on tall data those of the light rows
         # cannot matter, whichever of them has which, and each gets its share of that sum.
         leverage = totals * design.shape[1]
-        heavy = np.flatnonzero(squares * design.shape[1] > _NEGLIGIBLE * squares.sum())
-        rows = heavy if 4 * len(heavy) < len(totals) else np.s_[:]
-        measured = DesignMatrix(features.take_rows(rows), design.centre, design.basis, design.size)
+        rows: Any = np.s_[:]
+        is_heavy = squares > _NEGLIGIBLE * squares.sum() / design.shape[1]
+        if 4 * np.count_nonzero(is_heavy) < len(totals):
+            measured = measured.on_rows(rows := np.flatnonzero(is_heavy))
         hat = totals[rows] * measured.row_norms()
-        if hat.max(initial=0) > _SLIGHT:
-            fitted = quadratic_forms(measured, self._noise())
-            hat = 2 * hat - ratio(totals[rows] ** 2, squares[rows]) * fitted
+        if max_norm(hat) > _SLIGHT:
+            fitted = measured.quadratic_forms(self._noise())
+            hat = 2 * hat - fitted * (1 if clusters is None else ratio(totals**2, squares)[rows])
         leverage[rows] = hat
         return leverage.clip(0, 1)[groups]

@@ -5,10 +5,11 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 from scipy.linalg import solve_triangular
-from scipy.linalg.lapack import dpotrf, dtrtri, spotrf
+from scipy.linalg.lapack import dpotrf, spotrf
 
 from cvxcausal.linalg.arrays import Array, Index, every
 from cvxcausal.linalg.blocks import gram, inner, weighted_sample
+from cvxcausal.linalg.curvature import inverse_root
 from cvxcausal.linalg.design_matrix import DesignMatrix, as_array
 from cvxcausal.linalg.factors import LEAST_LEVELS, LevelBasis, large_factor
 from cvxcausal.linalg.features import DenseFeatures, Features, require_dense
@@ -190,11 +191,8 @@ def _axes(correlation: Array) -> tuple[Array, Array]:
 
     A correlation matrix squares the data, so it cannot tell small directions from none.
     """
-    if correlation.size:
-        root, failed = dpotrf(correlation)
-        # The inverse's sum of squares bounds its largest eigenvalue.
-        if not failed and np.vdot(axes := dtrtri(root)[0].T, axes) < 1e5:
-            return axes.T, axes[:, :0]
+    if correlation.size and (axes := inverse_root(correlation, 1e5)) is not None:
+        return axes, axes[:, :0]
     variances, turn = np.linalg.eigh(correlation)
     first = int(variances.searchsorted(1e-6))
     return turn[:, first:] / np.sqrt(variances[first:]), turn[:, :first]
@@ -220,7 +218,7 @@ def _in_one_pass(features: Features, weights: Array) -> tuple[Moments, Array] | 
         sums = features.sum_blocks(lambda at, block: block.bordered_gram(weights[at], centre))
         shift = sums[0, 1:] / sums[0, 0]
         covariance = sums[1:, 1:] / sums[0, 0] - shift * shift[:, None]
-        if not (shift * shift <= covariance.diagonal()).all():
+        if not every(shift * shift <= covariance.diagonal()):
             return None, None
     variance = covariance.diagonal().copy()
     return Moments(float(sums[0, 0]), inner(weights, weights), centre + shift, variance), covariance

@@ -1,7 +1,7 @@
 """Damped proximal Newton in a problem's small space."""
 
 from collections.abc import Mapping
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -17,6 +17,7 @@ from cvxcausal.solvers.base import Run, Solver, require_options
 
 _OPTIONS = ("goal", "max_iter", "start", "time_limit")
 _LEAST_DAMPING = 1e-9
+_MOST_STEPS = 200
 _MOST_RESTARTS = 40
 #: Secant steps come first where a Hessian costs at least this many passes over the data.
 _DEAR_HESSIAN = 6
@@ -57,9 +58,7 @@ class Newton(Solver):
         began = perf_counter()
         require_options(self, options, _OPTIONS)
         deadline = began + options.get("time_limit", np.inf)
-        # BLAS starts no threads for a few thousand cells, and asking it takes a while.
-        is_tiny = 0 < problem.n_coefficients <= min(2**13, 16 * problem.n_rows)
-        with np.errstate(all="ignore"), nullcontext() if is_tiny else borrowed_threads():
+        with np.errstate(all="ignore"), _threads_for(problem.n_rows, problem.n_coefficients):
             oracle = problem.oracle()
             compile_time = perf_counter() - began
             goal = options.get("goal") or min(accuracy / 100, 1.0 if oracle.large else 1e-12)
@@ -73,12 +72,17 @@ class Newton(Solver):
         return Run(answer, outcome.status, len(trace), compile_time, oracle.form, trace)
 
 
-def minimise(oracle: Oracle, goal: float, max_iter: int = 200) -> Point:
+def minimise(oracle: Oracle, goal: float, n_rows: int, n_columns: int) -> Point:
     """Where Newton's method ends on an oracle that belongs to no problem. Check the gradient."""
-    with np.errstate(all="ignore"), borrowed_threads():
+    with np.errstate(all="ignore"), _threads_for(n_rows, n_rows * n_columns):
         oracle.aim_for(goal)
         state = _first_state(oracle, None, np.inf)
-        return _minimise(oracle, state, goal, max_iter, np.inf).state.point
+        return _minimise(oracle, state, goal, _MOST_STEPS, np.inf).state.point
+
+
+def _threads_for(n_rows: int, n_cells: int) -> AbstractContextManager[None]:
+    # BLAS starts no threads for a few thousand cells, and asking it takes a while.
+    return nullcontext() if 0 < n_cells <= min(2**13, 16 * n_rows) else borrowed_threads()
 
 
 def _minimise_and_restart(
@@ -87,7 +91,7 @@ def _minimise_and_restart(
     """Go on for as long as the oracle offers a better posed successor."""
     (oracle, guess), trace = oracle.narrowed(options.get("start")), list[float]()
     for restarts_left in reversed(range(_MOST_RESTARTS)):
-        left = options["max_iter"] - len(trace) if "max_iter" in options else 200
+        left = options["max_iter"] - len(trace) if "max_iter" in options else _MOST_STEPS
         oracle.aim_for(goal)
         state = _first_state(oracle, guess, deadline)
         outcome = _minimise(oracle, state, goal, left, deadline, "max_iter" in options)

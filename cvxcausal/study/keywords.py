@@ -6,8 +6,8 @@ decorator `spelt_out` fills in the defaults, and writes the group into the signa
 
 import inspect
 import textwrap
-from collections.abc import Callable
-from functools import wraps
+from collections.abc import Callable, Mapping
+from functools import cache, wraps
 from typing import Annotated, Any, NamedTuple, ParamSpec, TypedDict, TypeVar, get_args
 
 from cvxcausal.data.columns import suggestion
@@ -251,7 +251,8 @@ class SequenceKeywords(TermKeywords, ProgramKeywords):
     """Those of `longitudinal`."""
 
 
-def defaults_of(group: Any) -> dict[str, Any]:
+@cache
+def defaults_of(group: Any) -> Mapping[str, Any]:
     """Give each keyword of a group with its default."""
     return {name: get_args(hint)[1].default for name, hint in group.__annotations__.items()}
 
@@ -286,7 +287,7 @@ def spelt_out(call: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
             if name == "method" and "divergence" in known:  # That is WeightIt's word.
                 hint = "Choose the method with divergence= or kernel=."
             raise TypeError(f"{call.__name__} has no argument {name!r}. {hint}")
-        return call(*arguments, **defaults | given)
+        return call(*arguments, **{**defaults, **given})
 
     vars(with_defaults)["__signature__"] = signature.replace(parameters=parameters)
     text = inspect.getdoc(call) or ""

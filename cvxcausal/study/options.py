@@ -37,10 +37,9 @@ def read_source(data: Any, sampling_weights: Any) -> tuple[Source, InputWeights]
     """Read the frame and its sampling weights, which may be an earlier result."""
     if not isinstance(sampling_weights, _Result):
         source = Source.read(data, sampling_weights)
-        everyone = np.arange(len(source))
-        is_whole = source.kept is None
-        values = source.sampling if is_whole else source.spread(source.sampling, everyone, 0)
-        return source, InputWeights(values)
+        if source.kept is None:
+            return source, InputWeights(source.sampling)
+        return source, InputWeights(source.spread(source.sampling, np.arange(len(source)), 0))
     earlier, data = sampling_weights.fit, check_frame(data)
     places = _places(data, sampling_weights, "sampling_weights")
     weights = FittedWeights.of(earlier, places, as_factors=False)

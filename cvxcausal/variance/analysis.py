@@ -120,18 +120,21 @@ class Analysis:
         (cells, shape), clusters = self.cells(batch), self.units.clusters
         n_cells, found = shape[0] * shape[1], []
         for column in batch.loadings.T:
-            rows = slice(None) if column.all() else np.flatnonzero(column)
+            rows = (
+                slice(None) if np.count_nonzero(column) == len(column) else np.flatnonzero(column)
+            )
             own = cells[rows]
             if clusters is not None:
                 own = pd.unique(clusters[rows] * n_cells + own) % n_cells
             counts = np.bincount(own, minlength=n_cells).reshape(shape)
             found.append((counts == 1).any(axis=1))
-        return np.transpose(found).ravel()
+        return np.array(found).T.ravel()
 
     def _loadings(self, derivative: Derivative) -> Array:
         if derivative.loadings is not None:
             return derivative.loadings
-        return np.broadcast_to(self.fit.weights[:, None], derivative.on_weights.shape)
+        weights, shape = self.fit.weights[:, None], derivative.on_weights.shape
+        return weights if weights.shape == shape else np.broadcast_to(weights, shape)
 
     def _batch(self, start: int, derivative: Derivative, subgroups: range | None = None) -> Batch:
         """Give a pooled derivative as it is, or a column for each statistic of some `subgroups`."""

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from cvxcausal.linalg.arrays import Array, Index
+from cvxcausal.linalg.arrays import Array, Index, smallest
 from cvxcausal.linalg.regression import group_sums, ratio
 from cvxcausal.variance.analysis import Analysis, Batch
 from cvxcausal.variance.base import Covariance
@@ -114,7 +114,7 @@ class _Groups:
         """
         size, left = np.abs(loadings), 1 - leverage
         has_residuals = np.ones(self.shape[0], bool)
-        if left.min() < 1 - _SATURATED:
+        if smallest(left) < 1 - _SATURATED:
             # The other rows of its arm stand in for a saturated one.
             is_saturated, squares = left < 1 - _SATURATED, size**2
             whole, rest = self._by_cell(squares), self._by_cell(squares * ~is_saturated)
@@ -137,8 +137,8 @@ class _Groups:
             spread: Any = ratio(
                 self._by_cell(squares * squares), self._by_cell(squares) ** 2 * left
             )
-            spread = (variances**2 * spread).reshape(self.shape).sum(axis=1)
-            total = variances.reshape(self.shape).sum(axis=1)
+            spread = self._by_line(variances**2 * spread)
+            total = self._by_line(variances)
             return np.where(spread, ratio(total**2, spread), np.inf)
         cells, size = self.cell_of_part, len(variances)
         clustered: Any = np.bincount(cells, np.bincount(self.parts, influence) ** 2, size)
@@ -157,8 +157,8 @@ class _Groups:
 
     def observed_df(self, influence: Array) -> Array:
         """Give each line's degrees of freedom with the squared influences as expected variances."""
-        squares, lines = influence**2, self.cells // self.shape[1]
-        total, spread = (np.bincount(lines, each, self.shape[0]) for each in (squares, squares**2))
+        squares = influence**2
+        total, spread = (self._by_line(self._by_cell(each)) for each in (squares, squares**2))
         return np.where(spread, ratio(total**2, spread), np.inf)
 
     def design_df(self, units: Units, loadings: Array) -> Array:
@@ -170,10 +170,13 @@ class _Groups:
         counts = (np.bincount(each % n_lines, minlength=n_lines) for each in (keys, strata))
         return np.subtract(*counts).astype(float)
 
+    def _by_line(self, by_cell: Any) -> Any:
+        return by_cell.reshape(self.shape).sum(axis=1)
+
     def _by_cell(self, values: Any) -> Any:
         if self.shape[0] > 1:
             return np.bincount(self.cells, values, self.shape[0] * self.shape[1])
-        return self._members @ values
+        return self._members.dot(values)
 
     @cached_property
     def _members(self) -> Array:

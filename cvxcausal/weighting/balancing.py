@@ -10,7 +10,7 @@ import numpy as np
 
 from cvxcausal.data.sample import InputWeights, Sample
 from cvxcausal.errors import InfeasibleError, SolveError
-from cvxcausal.linalg.arrays import Array, Index, Mask
+from cvxcausal.linalg.arrays import Array, Index, Mask, largest, smallest
 from cvxcausal.linalg.moments import weighted_moments
 from cvxcausal.problems import Balancing, TiltingBalancing
 from cvxcausal.problems.terms import EXACT_ALREADY
@@ -92,7 +92,7 @@ class BalancingMethod:
         return build(
             features,
             conditions.target(sample, cell[0]) if target is None else target,
-            base_weights=None if base.min() == base.max() > 0 else base,
+            base_weights=None if smallest(base) == largest(base) > 0 else base,
             tolerance=tolerance,
             bounds=self.bounds,
             constraints=self.constraints,
@@ -218,7 +218,7 @@ class BalancedFit(CellFit):
         on_weights, sampling = sample.gather(on_weights), sample.sampling[:, None]
         population = sample.gather(self.population)
         # `on_target` holds derivatives in the population's weights, and `on_logs` in log weights.
-        on_target = np.zeros_like(on_weights)
+        on_target = np.zeros(on_weights.shape, order="F")
         if on_population is not None:
             on_target += sample.gather(on_population)
         on_logs = sampling * on_weights

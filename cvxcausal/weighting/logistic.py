@@ -9,10 +9,10 @@ import numpy as np
 
 from cvxcausal.data.sample import Sample
 from cvxcausal.errors import InputError, SolveError
-from cvxcausal.linalg.arrays import Array, Index
+from cvxcausal.linalg.arrays import Array, Index, Mask, largest, max_norm
 from cvxcausal.linalg.blocks import LARGE_CELLS, hessian_cost, weighted_sample
+from cvxcausal.linalg.curvature import inverse_root
 from cvxcausal.linalg.moments import pool
-from cvxcausal.linalg.regression import quadratic_forms
 from cvxcausal.linalg.stacked import stacked
 from cvxcausal.linalg.whitening import DesignMatrix, Whitened, whiten
 from cvxcausal.problems.base import Oracle, Point
@@ -39,7 +39,7 @@ class _LogLoss(Oracle):
 
     def __init__(self, design: DesignMatrix, shares: Array, arms: Index, n_arms: int) -> None:
         self._design, self._shares, self._arms, self._n_arms = design, shares, arms, n_arms
-        self._observed = shares * np.equal.outer(np.arange(1, n_arms), arms)
+        self._observed = shares * _indicators(arms, n_arms)
         self.hessian_cost = hessian_cost(design.shape, design.features.n_stored)
         self.large = design.shape[0] * design.shape[1] > LARGE_CELLS
 
@@ -56,16 +56,16 @@ class _LogLoss(Oracle):
         probabilities = np.empty((self._n_arms, len(self._shares)))
 
         def errors_and_loss(rows: slice, logits: Array) -> tuple[Array, float]:
-            logits, odds = np.atleast_2d(logits), probabilities[:, rows]
+            logits, odds = logits.reshape(self._n_arms - 1, -1), probabilities[:, rows]
             shares, observed = self._shares[rows], self._observed[:, rows]
             loss, odds[0] = -np.vdot(observed, logits), 1.0
-            if logits.max() > 500:  # Their exponentials would overflow.
+            if largest(logits) > 500:  # Their exponentials would overflow.
                 top = logits.max(axis=0, initial=0.0)
                 logits, odds[0], loss = logits - top, np.exp(-top), loss + shares @ top
             np.exp(logits, out=odds[1:])
             total = functools.reduce(np.add, odds)
             odds /= total
-            loss += shares @ np.log(total)
+            loss += shares.dot(np.log(total))
             return (shares * odds[1:] - observed)[0 if len(logits) == 1 else ...], float(loss)
 
         if self._n_arms == 2:
@@ -78,6 +78,12 @@ class _LogLoss(Oracle):
     def hessian(self, point: Point) -> Array:
         return _information(self._design, self._shares, point.scores)
 
+    def first_hessian(self, point: Point) -> Array | None:
+        if self._n_arms > 2:
+            return None
+        # At the start every row has the same chances, and the design is whitened.
+        return point.scores.item(0) * point.scores.item(-1) * np.eye(len(point.x))
+
     def is_hopeless(self, value: float) -> bool:
         return value < _PERFECT_LOSS / 10
 
@@ -85,10 +91,7 @@ class _LogLoss(Oracle):
         design = self._design
         if near is not None or not (drawn := weighted_sample(design.shape, self._shares)):
             return None
-        few = DesignMatrix(
-            design.features.take_rows(drawn[0]), design.centre, design.basis, design.size
-        )
-        return _LogLoss(few, drawn[1], self._arms[drawn[0]], self._n_arms)
+        return _LogLoss(design.on_rows(drawn[0]), drawn[1], self._arms[drawn[0]], self._n_arms)
 
 
 class LogisticScores(Scorer):
@@ -102,22 +105,22 @@ class LogisticScores(Scorer):
         moments = pool([sample.arm_moments(arm) for arm in sample.design.arms])._replace(total=1.0)
         design = whiten(stacked(sample.blocks), shares, moments=moments, rough=True)
         loss = _LogLoss(design, shares, sample.arms, len(sample.design.arms))
-        point = minimise(loss, goal=1e-9 if loss.large else 1e-11)
+        point = minimise(loss, 1e-9 if loss.large else 1e-11, *design.shape)
         if point.value < _PERFECT_LOSS:
             raise InputError(
                 f"The covariates predict {sample.design.treatment!r} perfectly, so the groups do "
                 "not overlap and no weights make them alike. Leave out the covariate that decides "
                 "the treatment."
             )
-        if not np.abs(point.gradient).max() < _GRADIENT_LIMIT:
+        if not max_norm(point.gradient) < _GRADIENT_LIMIT:
             raise SolveError(
                 "The logistic regression did not converge. Use fewer or coarser terms."
             )
-        lines = np.vstack([np.zeros(design.shape[1]), point.x.reshape(-1, design.shape[1])])
-        slopes = (design.basis @ lines[:, 1:].T).T
-        lines = np.c_[lines[:, 0] - slopes @ design.centre, slopes]
-        inverse: Any = np.linalg.pinv(loss.hessian(point), 1e-13, hermitian=True)
-        return _LogisticFit(point.scores.T, lines[None], design, inverse)
+        whitened = point.x.reshape(-1, design.shape[1])
+        lines = np.zeros((1, 1 + len(whitened), 1 + len(design.centre)))
+        lines[0, 1:, 1:] = slopes = (design.basis @ whitened[:, 1:].T).T
+        lines[0, 1:, 0] = whitened[:, 0] - slopes @ design.centre
+        return _LogisticFit(point.scores.T, lines, design, _inverse(loss.hessian(point)))
 
     def pullback(self, sample: Sample, scores: Scores, on_log_scores: Array) -> Array:
         assert isinstance(scores, _LogisticFit)
@@ -140,7 +143,7 @@ class LogisticScores(Scorer):
         width, leverage = design.shape[1], np.zeros(len(errors))
         inverse = scores.inverse_information.reshape(errors.shape[1], width, -1, width)
         for j, k in itertools.product(range(errors.shape[1]), repeat=2):
-            leverage -= on_logits[:, j] * errors[:, k] * quadratic_forms(design, inverse[j, :, k])
+            leverage -= on_logits[:, j] * errors[:, k] * design.quadratic_forms(inverse[j, :, k])
         leverage = (leverage * sample.sampling / sample.sampling.sum()).clip(0)
         # Leaving a row out raises its influence by that share, and the variance by its square.
         return 1 - 1 / (1 + leverage) ** 2
@@ -151,6 +154,13 @@ class LogisticScores(Scorer):
         return "It counts the logistic regression's coefficients as estimated."
 
 
+def _inverse(information: Array) -> Array:
+    """Invert it, in all but the directions along which some rows are predicted perfectly."""
+    if (root := inverse_root(information, 1e10)) is not None:
+        return root @ root.T
+    return np.linalg.pinv(information, 1e-13, hermitian=True).astype(float)
+
+
 def _logits(design: DesignMatrix, coefficients: Array) -> Array:
     """Give a line of logits for each arm but the first, whose logits are zero."""
     return design.matvec(coefficients.reshape(-1, design.shape[1]).T).T
@@ -158,7 +168,11 @@ def _logits(design: DesignMatrix, coefficients: Array) -> Array:
 
 def _errors(sample: Sample, probabilities: Array) -> Array:
     """Give a line of residuals for each arm but the first."""
-    return np.equal.outer(sample.design.arms[1:], sample.arms) - probabilities.T[1:]
+    return _indicators(sample.arms, probabilities.shape[1]) - probabilities.T[1:]
+
+
+def _indicators(arms: Index, n_arms: int) -> Mask:
+    return np.arange(1, n_arms)[:, None] == arms
 
 
 def _on_logits(on_log_scores: Array, probabilities: Array) -> Array:
@@ -169,6 +183,8 @@ def _on_logits(on_log_scores: Array, probabilities: Array) -> Array:
 
 def _information(design: DesignMatrix, shares: Array, probabilities: Array) -> Array:
     free, width = probabilities[1:], design.shape[1]
+    if len(free) == 1:
+        return design.gram(shares * free[0] * probabilities[0])
     information = np.zeros((len(free), width, len(free), width))
     for j, k in itertools.combinations_with_replacement(range(len(free)), 2):
         gram = design.gram(shares * free[j] * (1 - free[k] if j == k else free[k]))

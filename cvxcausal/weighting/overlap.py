@@ -7,7 +7,7 @@ import numpy as np
 
 from cvxcausal.data.sample import Sample
 from cvxcausal.errors import InputError, SolveError
-from cvxcausal.linalg.arrays import Array
+from cvxcausal.linalg.arrays import Array, largest, smallest
 from cvxcausal.weighting.logistic import LogisticScores
 
 #: Right scores make swapped ones this much more likely with a chance under exp(-10).
@@ -32,12 +32,9 @@ def check_no_term_separates(sample: Sample) -> None:
         ]
         # Few columns need their ranges read: disjoint ranges put the means far apart.
         is_far = np.abs(first.mean - second.mean) > 0.2 * (first.sd + second.sd)
-        for j in np.flatnonzero(is_far).tolist():
-            one, other = (
-                np.concatenate([sample.block(c, arm).column(j) for c in sample.cohorts])
-                for arm in pair
-            )
-            if one.max() < other.min() or other.max() < one.min():
+        for j in is_far.nonzero()[0].tolist():
+            one, other = ([sample.block(c, arm).column(j) for c in sample.cohorts] for arm in pair)
+            if _is_below(one, other) or _is_below(other, one):
                 found.append(terms.names[j])
         if found:
             arms = " and ".join(map(design.arm_name, pair))
@@ -45,6 +42,10 @@ def check_no_term_separates(sample: Sample) -> None:
                 f"{found[0]!r} separates {arms} perfectly, so the groups do not overlap and no "
                 "weights make them alike. Leave it out if it is an id or a result of the treatment."
             )
+
+
+def _is_below(one: list[Array], other: list[Array]) -> bool:
+    return max(map(largest, one)) < min(map(smallest, other))
 
 
 def check_no_combination_separates(sample: Sample) -> None:

@@ -9,12 +9,16 @@ import pandas as pd
 
 from cvxcausal.data.sample import Sample
 from cvxcausal.errors import InputError
-from cvxcausal.linalg.arrays import Array, Index
+from cvxcausal.linalg.arrays import Array, Index, largest, smallest
 from cvxcausal.weighting.base import WeightFit, through_scaling
 from cvxcausal.weighting.designs.censoring import CensoringFactors
 from cvxcausal.weighting.scores import Scorer, Scores
 
 EXTREME = 0.01
+
+
+def _clipped(probabilities: Array, clip: float) -> Array:
+    return probabilities.clip(clip, 1 - clip) if clip else probabilities
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,10 +46,11 @@ class PropensityFit(WeightFit):
     ) -> "PropensityFit":
         """Invert the `scores`, or those that the `scorer` fits to the sample."""
         design, scores = sample.design, scores or scorer.score(sample)
-        probabilities = scores.probabilities.clip(clip, 1 - clip)
+        probabilities = _clipped(scores.probabilities, clip)
         factors = design.inverse_weights(probabilities, sample.arms)
         factors = np.where(sample.observed_sampling, factors, 0)
-        if (infinite := ~(factors < 1e150)).any():
+        if not largest(factors) < 1e150:
+            infinite = ~(factors < 1e150)
             level = design.arm_name(sample.arms[infinite][0])
             raise InputError(
                 f"{infinite.sum():,} of the rows would get an infinite weight: the propensity "
@@ -59,13 +64,13 @@ class PropensityFit(WeightFit):
             population *= design.density(probabilities)
         for cohort, arm in design.reweighted_cells:
             rows, total = sample.cell(cohort, arm), population[sample.target(cohort)].sum()
-            if not (weights[rows].any() and total):
+            if not ((own := weights[rows].sum()) and total):
                 raise InputError(
                     f"The scores give every row of {design.cell_name(cohort, arm)} weight zero: "
                     "the groups do not overlap."
                 )
             if is_scaled:
-                weights[rows] *= total / weights[rows].sum()
+                weights[rows] *= total / own
         parts = scorer, scores, clip, censoring, is_scaled
         return cls(sample, sample.scatter(weights), sample.scatter(population), *parts)
 
@@ -140,7 +145,7 @@ class PropensityFit(WeightFit):
         return self.of(own, self.scorer, self.clip, self.censoring, scores=self.scores)
 
     def propensities(self) -> Array:
-        return self.scores.probabilities.clip(self.clip, 1 - self.clip)
+        return _clipped(self.scores.probabilities, self.clip)
 
     def propensity_model(self) -> Any:
         return self.scores.model
@@ -148,6 +153,8 @@ class PropensityFit(WeightFit):
     def scarce_rows(self) -> int:
         """Count the rows of the target population that have next to no chance of some arm."""
         probabilities = self.propensities()
+        if self.censoring is None and smallest(probabilities.T) >= EXTREME:
+            return 0
         least = EXTREME * self.sample.design.density(probabilities)
         is_scarce = (probabilities < least[:, None]).any(axis=1)
         if self.censoring is not None:
@@ -187,7 +194,9 @@ class PropensityFit(WeightFit):
     def _elasticities(self) -> tuple[Array, Array | float]:
         """Differentiate a row's log weight, and log weight in the target, in its log scores."""
         design, used = self.sample.design, self.propensities()
-        is_unclipped = used == self.scores.probabilities
-        of_density = design.density_elasticity(used) * is_unclipped
-        of_weights = of_density - np.equal.outer(self.sample.arms, design.arms) * is_unclipped
+        of_density = design.density_elasticity(used)
+        of_weights = (of_density.T - (np.arange(used.shape[1])[:, None] == self.sample.arms)).T
+        if self.clip:
+            is_unclipped = used == self.scores.probabilities
+            of_weights, of_density = of_weights * is_unclipped, of_density * is_unclipped
         return of_weights, of_density if design.target_follows_scores else 0.0

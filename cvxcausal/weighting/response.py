@@ -43,7 +43,7 @@ class CellResponse:
             self.regression = self._general.regressions[0]
             return
         curvature = problem.base_weights if design_based else problem.curvature(self.weights)
-        self._curvature = curvature if curvature.any() else self.weights
+        self._curvature = curvature if np.count_nonzero(curvature) else self.weights
         self.regression = cell_regression(solved, features, self._curvature)
 
     def derivatives(self, values: Array) -> tuple[Array, Array]:
@@ -63,7 +63,7 @@ class CellResponse:
             slopes = np.column_stack([self._multipliers_along(pull) for pull in pulls.T])
             residuals = values - centred.matvec(slopes)
         residuals *= self.weights[:, None]
-        residuals -= np.outer(residuals.sum(axis=0), self._problem.base_weights).T
+        residuals -= (residuals.sum(axis=0)[:, None] * self._problem.base_weights).T
         return residuals, slopes
 
     def _multipliers_along(self, direction: Array) -> Array:

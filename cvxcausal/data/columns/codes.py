@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from cvxcausal.linalg.arrays import Array, Index
+from cvxcausal.linalg.arrays import Array, Index, Mask
 
 # What codebooks use: 7 to 9 and -1 to -9; 97, 9998, 99.9 and 99900; -88, 777 and 6666.
 _USUAL_CODE = re.compile(r"[789]|-[1-9]|-?(9+[5-9]|99+\.9+|999+0+|88+|77+|666+)")
@@ -25,7 +25,8 @@ def missing_code_cautions(series: pd.Series, values: Array) -> list[str]:
 
     `values` are the numbers that `series` was read as, with NaN where it is missing.
     """
-    if series.dtype.kind == "b" or not _worth_sorting(values):
+    ends = np.fmin.reduce(values, keepdims=True), np.fmax.reduce(values, keepdims=True)
+    if series.dtype.kind == "b" or not may_hold_codes(values[None], *ends, np.ones(1, bool))[0]:
         return []
     distinct, counts = np.unique(values[~np.isnan(values)], return_counts=True)
     n_low, n_high = _count_codes(distinct, counts)
@@ -45,20 +46,26 @@ def missing_code_cautions(series: pd.Series, values: Array) -> list[str]:
     ]
 
 
-def _worth_sorting(values: Array) -> bool:
-    """Clear most columns from their extremes and a few rows, since sorting is slow."""
-    low, high = np.fmin.reduce(values), np.fmax.reduce(values)
-    if _is_usual_code(low) or _is_usual_code(high):
-        return True
-    some = values[:: max(len(values) // _SAMPLED_ROWS, 1)]
-    inner = some[(some > low) & (some < high)]
+def may_hold_codes(lines: Array, low: Array, high: Array, among: Mask) -> Mask:
+    """Mark the lines `among` these that their extremes and a few entries do not clear.
+
+    Only those need sorting, which is slow.
+    """
+    ends = zip(among.tolist(), low.tolist(), high.tolist(), strict=True)
+    is_usual = [is_in and (_is_usual_code(a) or _is_usual_code(b)) for is_in, a, b in ends]
+    is_suspect = np.array(is_usual, bool)
+    # Any other code leaves all the rest of its line within this reach of the far end.
     reach = high / (_FAR_SPIKE + 1) - low / (_FAR_SPIKE + 1)
-    if not len(inner):
-        return False
-    # Any other code leaves all the rest of the column within this reach of the far end.
-    if inner.max() < low + reach:
-        return np.count_nonzero(values >= low + reach) == np.count_nonzero(values == high)
-    return inner.min() > high - reach
+    some = lines[:, :: max(lines.shape[1] // _SAMPLED_ROWS, 1)].T
+    is_spread = ((some >= low + reach) & (some <= high - reach)).any(axis=0)
+    for j in (among & ~(is_suspect | is_spread)).nonzero()[0].tolist():
+        inner = some[:, j][(some[:, j] > low[j]) & (some[:, j] < high[j])]
+        if len(inner) and inner.max() < (top := low[j] + reach[j]):
+            n_far = np.count_nonzero(lines[j] >= top)
+            is_suspect[j] = n_far == np.count_nonzero(lines[j] == high[j])
+        elif len(inner):
+            is_suspect[j] = inner.min() > high[j] - reach[j]
+    return is_suspect
 
 
 def _count_codes(distinct: Array, counts: Index) -> tuple[int, int]:
@@ -106,7 +113,8 @@ def _stands_apart(codes: Array, n_rows: int, others: Array, counts: Index, is_us
 
 
 def _is_usual_code(value: float) -> bool:
-    return bool(_USUAL_CODE.fullmatch(_as_text(value)))
+    is_candidate = value % 1 == 0 or abs(value) % 1 > 0.89  # Matching the text takes longer.
+    return bool(is_candidate and _USUAL_CODE.fullmatch(_as_text(value)))
 
 
 def _as_text(value: Any) -> str:

@@ -18,7 +18,7 @@ def as_pandas(given: Any) -> Any:
 
     Such a series has no labels, so it is matched by position. Anything else is returned as it is.
     """
-    if isinstance(given, pd.DataFrame | pd.Series):
+    if given is None or isinstance(given, (str, list, np.ndarray, pd.DataFrame, pd.Series)):
         return given
     other = nw.from_native(given, eager_only=True, allow_series=True, pass_through=True)
     if isinstance(other, nw.DataFrame):
@@ -76,7 +76,7 @@ def suggestion(name: Any, known: Iterable[Any]) -> str:
 
 def get_column(data: pd.DataFrame, name: Any, role: str = "column") -> pd.Series:
     """Return the one column of `data` that is called `name`."""
-    is_plain = is_scalar(name) or isinstance(name, tuple)
+    is_plain = isinstance(name, (str, tuple)) or is_scalar(name)
     if not is_hashable(name) or not (is_plain or name in data.columns):
         raise InputError(f"{role} must be a column name, not {type(name).__name__}.")
     if name not in data.columns:

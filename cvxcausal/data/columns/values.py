@@ -15,7 +15,7 @@ from cvxcausal.data.columns.text import (
     check_spellings,
 )
 from cvxcausal.errors import InputError
-from cvxcausal.linalg.arrays import Array, Index, Mask
+from cvxcausal.linalg.arrays import Array, Index, Mask, every
 from cvxcausal.problems.inputs import NUMBER_KINDS, label_of
 
 _DATE_KINDS = {"date", "datetime", "datetime64"}
@@ -27,10 +27,14 @@ _DROP_OR_REPLACE = "Drop those rows or replace the values."
 
 @dataclass(frozen=True, eq=False)
 class Numeric:
-    """A column of float64 `values`, NaN where missing. They may be a view: never write to them."""
+    """A column of float64 `values`, NaN where missing. They may be a view: never write to them.
+
+    `step`, if it is known, is the distance between its two values, or NaN if it has more.
+    """
 
     name: Hashable
     values: Array
+    step: float | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -168,7 +172,8 @@ def read_factor(
 ) -> Factor:
     """Read any column as a factor. Blank text is missing, and `ids` may differ by case alone."""
     try:
-        codes, uniques = pd.factorize(series)
+        is_number = isinstance(series.dtype, np.dtype) and series.dtype.kind in "biuf"
+        codes, uniques = pd.factorize(series.to_numpy() if is_number else series)
     except (TypeError, NotImplementedError) as error:
         raise InputError(
             f"Column {series.name!r} holds lists or other containers. Give one value in each cell."
@@ -260,7 +265,7 @@ def _seconds(times: Any) -> Array:
 
 
 def _check_finite(series: pd.Series, values: Array, allow_missing: bool, remedy: str) -> None:
-    if (finite := np.isfinite(values)).all():
+    if every(finite := np.isfinite(values)):
         return
     if (infinite := np.isinf(values)).any():
         found = _found(series, infinite, "infinite")

@@ -347,7 +347,7 @@ class Balancing(Problem):
     def solution(self, answer: Answer, stats: Stats, accuracy: float) -> Solution:
         data = self.data
         if self._is_smooth:
-            return assemble(data, self._base, self.names, answer, stats, accuracy)
+            return assemble(data, self._base, self._names, answer, stats, accuracy)
         certificate, answer = self._judged(answer, accuracy, settle=True)
         weights = kkt.without_noise(data, answer.weights, accuracy)
         return described(data, replace(answer, weights=weights), certificate, stats)

@@ -85,7 +85,7 @@ def _without_noise(data: BalancingData, weights: Array, theta: Array, prices: Ar
 def assemble(
     data: BalancingData,
     base: Array,
-    names: pd.Index | None,
+    names: Any,
     answer: Answer,
     stats: Stats,
     accuracy: float,
@@ -109,6 +109,7 @@ def assemble(
     if data.terms is not None and data.terms.has_variables and certificate.ok:
         duals["own variables"] = _CheckedVariables(data).at(data.gather(weights), on_face, prices)
     boundary = _boundary_terms(data)
+    names = pd.Index(names, tupleize_cols=False) if boundary and names is not None else None
     attained = not boundary or bool(np.isfinite(link.score(0.0)))
     return _labelled(
         data,

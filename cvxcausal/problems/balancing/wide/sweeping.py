@@ -2,9 +2,9 @@
 
 import numpy as np
 from scipy.linalg.blas import dger
-from scipy.linalg.lapack import dpotrf, dtrtri
 
 from cvxcausal.linalg.arrays import Array, Mask
+from cvxcausal.linalg.curvature import inverse_root
 
 #: More changes than this at once are cheaper to factorise than to sweep one by one.
 _MOST_SWEEPS = 24
@@ -25,10 +25,8 @@ class SweptModel:
     def _factorise(self, moving: Mask) -> None:
         inside, outside = np.flatnonzero(moving), np.flatnonzero(~moving)
         rows = self.hessian[inside]
-        root, failed = dpotrf(rows[:, inside], overwrite_a=True)
-        if failed:
+        if (root := inverse_root(rows[:, inside], np.inf)) is None:
             raise np.linalg.LinAlgError("The Hessian is not positive definite.")
-        root = dtrtri(root, overwrite_c=True)[0]
         inverse = root @ root.T
         slopes = inverse @ (cross := rows[:, outside])
         rest = self.hessian[outside][:, outside] - cross.T @ slopes
