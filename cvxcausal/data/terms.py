@@ -1,6 +1,7 @@
 """Expand covariates into the terms to balance: levels, powers, products and quantiles."""
 
 import itertools
+import math
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -151,7 +152,8 @@ def materialise(recipes: Sequence[Recipe], edges: Sequence[int]) -> tuple[Terms,
     n_rows = edges[-1]
     require_terms_fit(len(recipes), _stored_cells(recipes, n_rows))
     runs = list(itertools.pairwise(edges))
-    writers = [FeatureWriter(stop - start, len(recipes)) for start, stop in runs]
+    n_numbers = sum(recipe.step is not None and math.isnan(recipe.step) for recipe in recipes)
+    writers = [FeatureWriter(stop - start, len(recipes), n_numbers) for start, stop in runs]
     steps = np.ones(len(recipes))
     for j, recipe in enumerate(recipes):
         rows = recipe.support

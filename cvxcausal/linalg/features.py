@@ -37,11 +37,11 @@ MOST_FILLED = 0.1
 class FeatureWriter:
     """Collects features a column at a time, and keeps them sparse if that saves much."""
 
-    def __init__(self, n_rows: int, n_columns: int) -> None:
+    def __init__(self, n_rows: int, n_columns: int, likely_dense: int = 0) -> None:
         self._n_rows, self._n_columns = n_rows, n_columns
         self._wide = n_columns >= LEAST_COLUMNS and n_rows * n_columns >= LEAST_CELLS
         # A wide matrix starts small and grows, since few of its columns may turn out dense.
-        self._dense = self._allocated(16 if self._wide else n_columns)
+        self._dense = self._allocated(max(16, likely_dense) if self._wide else n_columns)
         self._is_sparse: list[bool] = []
         self._rows: list[Index] = []
         self._values: list[Array] = []

@@ -16,6 +16,13 @@ Value = TypeVar("Value")
 _MOST_SHOWN = 6
 
 
+def updated(result: Value, **changes: Any) -> Value:
+    """A shallow copy with some changes. The standard ways would be a tenth of a small solve."""
+    other = object.__new__(type(result))
+    vars(other).update(vars(result), **changes)
+    return other
+
+
 def _fresh(value: Any) -> Any:
     """A new read-only view. ``series *= 2`` swaps a Series' data, so none is handed out twice."""
     if isinstance(value, np.ndarray):

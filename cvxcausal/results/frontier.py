@@ -2,17 +2,19 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from itertools import product
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from cvxcausal.linalg.arrays import Array
+from cvxcausal.linalg.arrays import Array, max_norm
 from cvxcausal.linalg.moments import effective_size
 from cvxcausal.problems.inputs import as_tolerance
 from cvxcausal.results import diagnostics, table
 from cvxcausal.results.effect import Effect
 from cvxcausal.solvers.tolerance_path import solve_tolerances, walk_path
+from cvxcausal.weighting.balancing import BalancedFit
 from cvxcausal.weighting.base import Cell, Solved, WeightFit
 
 _DEFAULT_TOLERANCES = (0, 0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.15, 0.2)
@@ -29,7 +31,7 @@ def tolerance_frontier(
     tolerances = _DEFAULT_TOLERANCES if tolerances is None else tolerances
     tolerances = as_tolerance(tolerances, np.size(tolerances), None)
     path = _refitted(fit, tolerances)
-    if _has_plain_cells(fit):
+    if isinstance(fit, BalancedFit) and _has_plain_cells(fit):
         path = _followed(fit, tolerances, effect_of is not None)
     lines: list[dict[str, Any]] = [{}] * len(tolerances)
     for place, status, (ess, imbalance), other in path:
@@ -59,20 +61,19 @@ def _measured(fit: WeightFit) -> tuple[float, float]:
     return ess, np.abs(table.imbalance(fit.sample, fit.weights)).max()
 
 
-def _has_plain_cells(fit: Any) -> bool:
+def _has_plain_cells(fit: BalancedFit) -> bool:
     """Whether the fit is one smooth balancing problem a cell, which differ only by tolerance."""
     problems = [problem for problem, _ in fit.solved.values()]
-    if not (problems and hasattr(fit, "method") and hasattr(fit, "cells")):
-        return False
     is_smooth = all(not problem.refusal("oracle") and problem.terms is None for problem in problems)
     return is_smooth and fit.method.takes_a_start
 
 
-def _followed(fit: Any, tolerances: Array, with_fits: bool) -> Iterator[_Stop]:
+def _followed(fit: BalancedFit, tolerances: Array, with_fits: bool) -> Iterator[_Stop]:
     """Follow every cell's path side by side, without writing its problem again."""
     sample, method = fit.sample, fit.method
-    methods = [method.along_path(each) for each in tolerances]
-    raw = [each.raw_tolerance(sample) for each in methods]
+    unit = method.along_path(1.0).raw_tolerance(sample)
+    moves = (unit > 0) & (unit < np.inf)  # The other terms stay exact or free.
+    raw = [unit * np.where(moves, each, 1.0) for each in tolerances]
     paths = [solve_tolerances(problem, raw, method.accuracy) for problem, _ in fit.solved.values()]
     read = _Certified(fit) if sample.design.dose is None else None
     for stops in zip(*paths, strict=True):
@@ -85,7 +86,8 @@ def _followed(fit: Any, tolerances: Array, with_fits: bool) -> Iterator[_Stop]:
             shares = {cell: solution.weights for cell, solution in found.items()}
             weights = sample.scatter(method.scaled(sample, sample.sampling, shares)[0])
             cells = {cell: Solved(solution.problem, solution) for cell, solution in found.items()}
-            other = replace(fit, weights=weights, method=methods[places[0]], cells=cells)
+            here = method.along_path(tolerances[places[0]])
+            other = replace(fit, weights=weights, method=here, cells=cells)
         yield places[0], "certified", _measured(other) if read is None else read.at(found), other
 
 
@@ -98,8 +100,13 @@ class _Certified:
         weights, self._pairs = sample.gather(fit.weights), table.group_pairs(sample)
         self._totals = {cell: weights[sample.cell(*cell)].sum() for cell in fit.solved}
         # The groups that are not reweighted keep these means at every tolerance.
-        groups = [table.groups_of(sample, weights, [cohort]) for cohort in sample.cohorts]
-        self._means = np.array([[group.moments.mean for group in each] for each in groups])
+        kept = [arm for arm in sample.design.arms if arm not in sample.design.reweighted_arms]
+        shape = len(sample.cohorts), len(sample.design.arms) + 1, len(sample.terms.names)
+        self._means = np.zeros(shape)
+        for cell in product(sample.cohorts, kept):
+            self._means[cell] = sample.cell_moments(*cell).mean
+        if sample.population is not None:
+            self._means[:, -1] = sample.population.means
 
     def at(self, solutions: dict[Cell, Any]) -> tuple[float, float]:
         arms: dict[int, list[Array]] = {}
@@ -109,4 +116,4 @@ class _Certified:
             arms.setdefault(cell[1], []).append(self._totals[cell] * solution.weights)
         gaps = (self._means[:, a] - self._means[:, b] for a, b in self._pairs)
         ess = sum(effective_size(np.concatenate(parts)) for parts in arms.values())
-        return ess, max(np.abs(gap / self._sample.scale).max() for gap in gaps)
+        return ess, max(max_norm(gap / self._sample.scale) for gap in gaps)

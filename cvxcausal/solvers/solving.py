@@ -5,27 +5,20 @@ import math
 from collections.abc import Iterable
 from numbers import Integral, Real
 from time import perf_counter
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from cvxcausal.errors import InfeasibleError, InputError, SolveError
 from cvxcausal.linalg.blocks import SMALL_CELLS
 from cvxcausal.problems import Problem, Solution, Stats
+from cvxcausal.problems.results import updated
 from cvxcausal.solvers.base import Solver
 from cvxcausal.solvers.conic import RescaledPrimal
 from cvxcausal.solvers.registry import FAST_SOLVERS, get_solver, list_solvers, require_problem
 
 FORMS = ("primal", "dual")
 _LIMITS: dict[str, Any] = {"max_iter": Integral, "time_limit": Real}
-Result = TypeVar("Result", Solution, Stats)
-
-
-def updated(result: Result, **changes: Any) -> Result:
-    """``dataclasses.replace`` without its checks, which would be a tenth of a small solve."""
-    other = object.__new__(type(result))
-    vars(other).update(vars(result), **changes)
-    return other
 
 
 def require_settings(problem: Any, form: Any, accuracy: Any) -> None:

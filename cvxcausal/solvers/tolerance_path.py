@@ -13,7 +13,8 @@ from cvxcausal.linalg.threads import one_blas_thread
 from cvxcausal.problems import Balancing, Solution, Stats
 from cvxcausal.problems.balancing.wide.following import Waypoint, can_follow, follow
 from cvxcausal.problems.inputs import as_tolerance, read_only
-from cvxcausal.solvers.solving import solve, updated
+from cvxcausal.problems.results import updated
+from cvxcausal.solvers.solving import solve
 
 Result = TypeVar("Result")
 
@@ -119,10 +120,10 @@ class _BatchedPath:
         with np.errstate(all="ignore"), one_blas_thread():
             points = follow(data, self._behind, list(boxes), self._accuracy)
             spent = (perf_counter() - began) / max(len(points), 1)
+            shared = Stats("newton", "dual", "converged", solve_time=spent, verdict="certified")
             for point in points:
                 here, answer = point.answer(data)
-                stats = Stats("newton", "dual", "converged", point.iterations, 0.0, spent)
-                stats = updated(stats, verdict="certified")
+                stats = updated(shared, iterations=point.iterations)
                 solution = problem.with_data(here).solution(answer, stats, self._accuracy)
                 if not solution.certificate.ok:
                     break

@@ -1,6 +1,5 @@
 """A balancing problem's checked data, on the rows that can carry weight."""
 
-import copy
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -9,12 +8,13 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from cvxcausal.linalg.arrays import Array, Index, Mask, largest
+from cvxcausal.linalg.arrays import Array, Index, Mask, every, largest
 from cvxcausal.linalg.features import Features
 from cvxcausal.linalg.moments import Moments, weighted_moments
 from cvxcausal.linalg.whitening import DesignMatrix, Whitened, are_independent, whiten
 from cvxcausal.problems.balancing.divergence import Link
 from cvxcausal.problems.conditioning import Coordinates, is_far, joint_basis
+from cvxcausal.problems.results import updated
 from cvxcausal.problems.terms import UserTerms
 
 #: From this many terms on, it pays to work on some of them.
@@ -78,8 +78,7 @@ class BalancingData:
 
         It keeps what has been computed, and need not take the `known` products again.
         """
-        other = copy.copy(self)
-        vars(other).update(tolerance=tolerance, limit=tolerance, known=known)
+        other = updated(self, tolerance=tolerance, limit=tolerance, known=known)
         vars(other).pop("coordinates", None)
         return other
 
@@ -87,8 +86,8 @@ class BalancingData:
         """Whether the `known` products are those of exactly these weights and multipliers."""
         if (known := self.known) is None:
             return False
-        is_same = weights is known.weights or np.array_equal(weights, known.weights)
-        return is_same and (multipliers is None or np.array_equal(multipliers, known.multipliers))
+        is_same = weights is known.weights or every(weights == known.weights)
+        return is_same and (multipliers is None or every(multipliers == known.multipliers))
 
     def whitened(self, columns: Mask) -> Whitened:
         """Some terms, whitened under the base weights."""
@@ -103,8 +102,8 @@ class BalancingData:
 
     def flat_among(self, columns: Mask) -> Array:
         """The combinations of some terms that are constant."""
-        terms = np.flatnonzero(columns)
-        is_known = np.all(~columns | (self.known is not None and self.known.independent))
+        terms = columns.nonzero()[0]
+        is_known = every(~columns | (self.known is not None and self.known.independent))
         if is_known or are_independent(self.features, self.base, terms, self.moments):
             return np.empty((len(columns), 0))
         part = self.on_terms(terms) if len(columns) > MANY_TERMS + 2 * len(terms) else self

@@ -56,8 +56,10 @@ def canonical(data: BalancingData, weights: Array, multipliers: Array) -> tuple[
     """Multipliers that are zero on slack terms and least in norm, and whether they are unique."""
     if not (len(data.loose) or data.exact.flat.size):
         return multipliers, True
-    theta = np.where(data.moments.constant & (data.limit == 0), 0.0, multipliers * data.sd)
-    flat, signs = data.exact.flat, np.zeros(len(theta))
+    given, is_exact = multipliers * data.sd, data.limit == 0
+    theta = np.where(data.moments.constant & is_exact, 0.0, given)
+    flat = data.exact.flat
+    imbalance: Array | float = 0.0
     if len(data.loose) and data.terms is not None:
         # Which multipliers suit the user's terms is theirs to say, so only report collinearity.
         return theta / data.sd, not data.flat_among(np.ones(len(theta), bool)).size
@@ -65,15 +67,14 @@ def canonical(data: BalancingData, weights: Array, multipliers: Array) -> tuple[
         heavy = heavy_scales(data, weights)
         imbalance = data.imbalance(weights, heavy.far) / weights.sum()
         slack = (data.tolerance - np.abs(imbalance)) / heavy.sd
-        theta[(data.tolerance > 0) & (np.abs(theta) < slack.clip(0, 1e-5))] = 0.0
-        binding = (data.limit == 0) | (theta != 0) | ((slack <= 1e-7) & (slack > -1e-5))
-        flat = data.flat_among(binding & np.isfinite(data.limit))  # A ridge leaves no choice.
-        signs = -np.sign(imbalance) * (data.tolerance > 0)
+        theta[(np.abs(theta) < np.minimum(slack, 1e-5))] = 0.0
+        binding = is_exact | (theta != 0) | ((slack <= 1e-7) & (slack > -1e-5))
+        flat = data.flat_among(binding & (data.limit < np.inf))  # A ridge leaves no choice.
     if flat.size:
-        used = flat.any(axis=1)
+        used, signs = flat.any(axis=1), -np.sign(imbalance) * (data.tolerance > 0)
         axes = np.linalg.qr((flat * data.sd[:, None])[used])[0]
         theta[used] = _least_norm(theta[used], axes, signs[used])
-    return np.where(theta == multipliers * data.sd, multipliers, theta / data.sd), not flat.size
+    return np.where(theta == given, multipliers, theta / data.sd), not flat.size
 
 
 def _least_norm(theta: Array, flat: Array, signs: Array) -> Array:

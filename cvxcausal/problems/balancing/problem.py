@@ -1,6 +1,5 @@
 """The balancing problem as users and solvers see it."""
 
-import copy
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -37,7 +36,7 @@ from cvxcausal.problems.inputs import (
     require,
 )
 from cvxcausal.problems.program import Answer, Program, RowScaling
-from cvxcausal.problems.results import Certificate, Solution, Stats
+from cvxcausal.problems.results import Certificate, Solution, Stats, updated
 from cvxcausal.problems.terms import SLIGHT_IMBALANCE, UserTerms, scatter
 
 
@@ -301,11 +300,7 @@ class Balancing(Problem):
 
     def with_data(self, data: BalancingData) -> Self:
         """The same problem on other checked `data`."""
-        if data is self.data:
-            return self
-        other = copy.copy(self)
-        other.data = data
-        return other
+        return self if data is self.data else updated(self, data=data)
 
     def curvature(self, weights: Any) -> Array:
         """The derivative of each weight in its row's score ``nu + theta'(x - m)``.

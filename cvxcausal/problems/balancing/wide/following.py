@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cvxcausal.linalg.arrays import Array, Index
+from cvxcausal.linalg.arrays import Array, Index, largest
 from cvxcausal.linalg.blocks import SMALL_CELLS
 from cvxcausal.linalg.whitening import are_independent
 from cvxcausal.problems.balancing.data import MANY_TERMS, BalancingData, Products
@@ -103,8 +103,7 @@ class _Follower:
         last = behind[-1]
         self.x, self.gradient = self._coordinates(last)
         self.scores, self.weights = last.products.scores + last.intercept, last.products.weights
-        self.tolerances = [point.tolerance for point in behind]
-        self.before = self._coordinates(behind[0])
+        self.trail = [(point.tolerance, *self._coordinates(point)) for point in behind]
         self.sign = np.sign(self.x) * (self._radius(last.tolerance) > 0)
 
     def _standardised(self) -> Array:
@@ -148,19 +147,15 @@ class _Follower:
 
     def _advance(self, tolerance: Array) -> int:
         """Move to the next tolerance. Return how many steps that took, or 0 if it failed."""
-        radius, (x, gradient) = self._radius(tolerance), self.before
-        # The model will err on this move much as it did on the last.
-        drift = self.gradient - gradient - self.model.hessian @ (self.x - x)
-        stride = _stride(self.data, self.tolerances[0], self.tolerances[-1], tolerance)
-        gradient = self.gradient + min(max(stride, 0), 3) * drift
-        self.before, self.tolerances = (self.x, self.gradient), [self.tolerances[-1], tolerance]
+        radius, gradient = self._radius(tolerance), self.gradient + self._drift(tolerance)
         last = np.inf
         for steps in range(1, 25):
             self._move_to(self.model.minimum(self.x, gradient, radius, self.sign, self.goal / 2))
             gradient = self.gradient
             errors = gradient + radius * self.sign
-            residual = max((np.abs(errors) - radius * (self.sign == 0)).max(), 4 * abs(errors[0]))
+            residual = max(largest(np.abs(errors) - radius * (self.sign == 0)), 4 * abs(errors[0]))
             if residual <= self.goal and abs(errors @ self.x) <= self.accuracy / 2:
+                self.trail = [*self.trail[-2:], (tolerance, self.x, gradient)]
                 return steps
             if not residual < min(3 * last, 10):
                 break
@@ -168,6 +163,18 @@ class _Follower:
                 self.model = self._model(radius)
             last = residual
         return 0
+
+    def _drift(self, tolerance: Array) -> Array | float:
+        """By how much the model will miss the gradient on the next move, as the last few show."""
+        tolerances, xs, gradients = zip(*self.trail, strict=True)
+        if len(xs) < 2:
+            return 0.0
+        unexplained = np.array(gradients) - np.array(xs) @ self.model.hessian
+        misses = unexplained[1:] - unexplained[:-1]
+        miss, stride = misses[-1], _stride(self.data, *tolerances[-2:], tolerance)
+        if len(xs) == 3 and 0.5 < (before := _stride(self.data, *tolerances)) < 2:
+            miss = 2 * miss - before * misses[0]
+        return min(max(stride, 0), 3) * miss
 
     def _move_to(self, x: Array) -> None:
         self.scores += (x - self.x).astype(self.kind) @ self.columns

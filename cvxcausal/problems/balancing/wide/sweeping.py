@@ -63,7 +63,7 @@ class SweptModel:
             change = self._swept @ np.where(moving, gradient + radius * sign, x)
             z, slope = (x + change) * moving, gradient - change
             wrong = np.where(moving, sign * z < 0, np.abs(slope) > radius + slack)
-            if not wrong.any():
+            if not np.count_nonzero(wrong):
                 return z
             if attempt > 6:  # Changing the first alone cannot cycle (Murty's rule).
                 wrong[wrong.argmax() + 1 :] = False
