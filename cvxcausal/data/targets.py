@@ -81,7 +81,9 @@ def mapped_targets(
     recipes, means = [], []
     share_of: list[Hashable] = []
     margins: dict[Hashable, _Margin] = {}
-    for column, level, value in _entries(source, targets):
+    entries = list(_entries(source, targets))
+    reader.read_ahead([column for column, level, _ in entries if level is None])
+    for column, level, value in entries:
         if level is None:
             _check_number(str(column), 0 if isinstance(value, Summary) else value)
             summary = value if isinstance(value, Summary) else Summary(mean=value)

@@ -125,7 +125,7 @@ class CovariateReader:
         name, rows = str(column.name), self.rows
         if isinstance(column, Numeric):
             values = column.values
-            recipe = recipe_from(name, sources, lambda at: values[rows[at]], step=column.step)
+            recipe = recipe_from(name, sources, lambda at: values.take(rows[at]), step=column.step)
             return Variable([recipe], True)
         require_terms_fit(len(column.levels))
         # NumPy sorts narrow integers by radix, in linear time.
@@ -191,7 +191,7 @@ def require_terms_fit(n_terms: int, n_cells: float = 0) -> None:
 def is_two_valued(values: Array) -> bool:
     """Say whether a column has at most two distinct values."""
     for part in (values[:32], values):
-        others = part[part != part[0]]
-        if len(others) and (others != others[0]).any():
+        differs = part != part[0]
+        if np.count_nonzero(differs & (part != part[differs.argmax()])):
             return False
     return True

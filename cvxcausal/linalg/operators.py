@@ -8,7 +8,7 @@ import numpy as np
 from scipy import sparse
 
 from cvxcausal.linalg.arrays import Array, Index, Mask, smallest
-from cvxcausal.linalg.blocks import SMALL_CELLS, column_sums, gram, sum_blocks
+from cvxcausal.linalg.blocks import SMALL_CELLS, column_sums, gram, sum_blocks, weighted_sample
 from cvxcausal.linalg.memory import require_memory
 
 Integer = int | np.integer
@@ -100,6 +100,11 @@ class Features(ABC):
         product[0, 1:] = product[1:, 0] = block.rmatvec(w)
         return product
 
+    def sampled(self, weights: Array, *rankings: Array | None) -> "tuple[Features, Array] | None":
+        """The rows and weights of a `weighted_sample`, or None if there are few rows anyway."""
+        drawn = weighted_sample(self.shape, weights, *rankings)
+        return drawn and (self.take_rows(drawn[0]), drawn[1])
+
     def in_single_precision(self) -> "Features":
         """A copy with half the digits, if its products with such vectors are quicker."""
         return self
@@ -158,7 +163,12 @@ class DenseFeatures(Features):
         return self.values[:, j]
 
     def take_rows(self, index: Selection) -> Features:
-        return DenseFeatures(self.values[index])
+        values = self.values
+        if isinstance(index, slice) or index.dtype == bool or not values.flags.forc:
+            return DenseFeatures(values[index])
+        # This is several times quicker than indexing, and keeps the order in memory.
+        by_rows = values.flags.c_contiguous
+        return DenseFeatures(values.take(index, 0) if by_rows else values.T.take(index, 1).T)
 
     def take_columns(self, index: Selection) -> Features:
         return DenseFeatures(self.values[:, index])

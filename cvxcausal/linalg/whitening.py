@@ -8,7 +8,7 @@ from scipy.linalg import solve_triangular
 from scipy.linalg.lapack import dpotrf, spotrf
 
 from cvxcausal.linalg.arrays import Array, Index, every
-from cvxcausal.linalg.blocks import gram, inner, weighted_sample
+from cvxcausal.linalg.blocks import gram, inner
 from cvxcausal.linalg.curvature import inverse_root
 from cvxcausal.linalg.design_matrix import DesignMatrix, as_array
 from cvxcausal.linalg.factors import LEAST_LEVELS, LevelBasis, large_factor
@@ -90,7 +90,7 @@ def whiten(
     *,
     moments: Moments | None = None,
     rough: bool = False,
-    distances: Array | None = None,
+    sample: tuple[Features, Array] | None = None,
 ) -> Whitened:
     """Find uncorrelated combinations of columns with variance 1, and those that are constant.
 
@@ -105,8 +105,8 @@ def whiten(
         Those of `features` under `weights`, if they are known already.
     rough : bool
         Whether a sample of the rows may estimate the covariance. The rank is exact either way.
-    distances : ndarray of shape (n,), optional
-        The rows that rank highest in it are all in that sample.
+    sample : (Features, ndarray), optional
+        That sample, from ``features.sampled(weights)``, if it has been drawn already.
     """
     n_columns, covariance = features.shape[1], None
     everything = np.arange(n_columns)
@@ -127,13 +127,11 @@ def whiten(
     require_dense(n_columns, len(chosen), copies=6)
     is_whole = len(varying) == n_columns and every(varying == everything)
     at = slice(None) if is_whole else varying
-    sample, drawn = (features, shares), None
-    if rough and features.n_stored == features.shape[0] * n_columns:
-        if is_whole and _seem_uncorrelated(features, shares, moments):
-            return Whitened(features, moments, np.diag(1 / moments.sd), np.empty((n_columns, 0)))
-        drawn = weighted_sample(features.shape, shares, distances)
-    if drawn is not None:
-        sample = features.take_rows(drawn[0]), drawn[1]
+    rough = rough and features.n_stored == features.shape[0] * n_columns
+    if rough and is_whole and _seem_uncorrelated(features, shares, moments):
+        return Whitened(features, moments, np.diag(1 / moments.sd), np.empty((n_columns, 0)))
+    sample = (sample or features.sampled(weights)) if rough else None
+    sample = (features, shares) if sample is None else (sample[0], sample[1] / moments.total)
     sd = moments.sd[at, None]
     if covariance is None:
         covariance, digits = _covariance(*sample, at, moments.mean[at])

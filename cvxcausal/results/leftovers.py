@@ -7,6 +7,7 @@ import numpy as np
 from cvxcausal.linalg.arrays import Array
 from cvxcausal.linalg.moments import effective_size
 from cvxcausal.results import table
+from cvxcausal.results.ks_distance import largest_gaps
 from cvxcausal.weighting.base import WeightFit
 
 #: The least SMD, KS distance or share of the weight that is worth a note.
@@ -71,7 +72,7 @@ def _compare(
     """Give the KS distance and the most weight outside the other's range, each 0 unless notable."""
     if not (len(one[0]) and len(other[0])):
         return 0.0, 0.0
-    (ks,) = table.largest_gaps(np.r_[one[0], other[0]], [np.r_[one[1], -other[1]]])
+    (ks,) = largest_gaps(np.r_[one[0], other[0]], [np.r_[one[1], -other[1]]])
     noise = 1 / effective_size(one[1]) + 1 / effective_size(other[1])
     # Two samples of one distribution pass this limit, in any of the terms, once in 200 times.
     by_chance = np.sqrt(noise * np.log(400 * n_terms) / 2)

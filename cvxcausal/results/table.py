@@ -14,6 +14,7 @@ from cvxcausal.data.terms import Expansion, Terms, build_terms
 from cvxcausal.linalg.arrays import Array, Mask
 from cvxcausal.linalg.features import Features
 from cvxcausal.linalg.moments import Moments, pool, weighted_moments
+from cvxcausal.results.ks_distance import largest_gaps
 
 
 class Group(NamedTuple):
@@ -100,13 +101,6 @@ def group_pairs(sample: Sample) -> list[tuple[int, int]]:
     if sample.population is None:
         return design.balance_pairs
     return [(arm, len(design.arms)) for arm in design.arms]
-
-
-def largest_gaps(values: Array, signed_shares: list[Array]) -> list[float]:
-    """Give the KS distance of two groups, for each set of shares that are negative in one."""
-    order = values.argsort()
-    steps = np.flatnonzero(np.diff(values[order]))
-    return [np.abs(shares[order].cumsum()[steps]).max(initial=0) for shares in signed_shares]
 
 
 def _table(sample: Sample, weights: Array, cohorts: Sequence[int], ks: bool) -> pd.DataFrame:

@@ -198,3 +198,26 @@ def test_a_frontier_has_the_effects_own_interval(treatment, suffix):
     (line,) = fit.frontier([0.05], "death").to_dict("records")
     limits = np.atleast_2d(fit.effect("death").conf_int())[0]
     assert [line[f"conf_low{suffix}"], line[f"conf_high{suffix}"]] == pytest.approx(limits)
+
+
+@pytest.mark.parametrize("kind", ["normal", "heavy", "ties", "outlier", "nested"])
+def test_ks_on_many_rows_is_that_of_the_weighted_distribution_functions(kind):
+    rng = np.random.default_rng(3)
+    treat = rng.random(40_000) < 0.4
+    normal = rng.standard_normal(len(treat)) + 0.1 * treat
+    x = {
+        "normal": normal,
+        "heavy": np.exp(3 * normal),
+        "ties": normal.round(1),
+        "outlier": np.r_[1e12, normal[1:]],
+        "nested": normal.round() + 1e-9 * treat,
+    }[kind]
+    data = pd.DataFrame({"x": x, "treat": treat})
+    weights = rng.exponential(size=len(x))
+    table = cc.with_weights(data, "treat", ["x"], weights, estimand="ATE").balance_table()
+    assert table.loc["x", "ks_before"] == pytest.approx(ks_2samp(x[treat], x[~treat]).statistic)
+    by_value = pd.Series(weights).groupby([x, treat]).sum().unstack(fill_value=0)
+    functions = by_value.cumsum() / by_value.sum()
+    assert table.loc["x", "ks_after"] == pytest.approx(
+        (functions[True] - functions[False]).abs().max()
+    )

@@ -9,6 +9,7 @@ import pandas as pd
 from scipy import sparse
 
 from cvxcausal.linalg.arrays import Array, Index, Mask, every, largest
+from cvxcausal.linalg.blocks import sample_pays
 from cvxcausal.linalg.features import Features
 from cvxcausal.linalg.moments import Moments, weighted_moments
 from cvxcausal.linalg.whitening import DesignMatrix, Whitened, are_independent, whiten
@@ -91,14 +92,15 @@ class BalancingData:
 
     def whitened(self, columns: Mask) -> Whitened:
         """Some terms, whitened under the base weights."""
-        return whiten(
-            self.features,
-            self.base,
-            columns,
-            moments=self.moments,
-            rough=True,
-            distances=self.distances,
-        )
+        options: dict[str, Any] = {"moments": self.moments, "rough": True, "sample": self.sample}
+        return whiten(self.features, self.base, columns, **options)
+
+    @cached_property
+    def sample(self) -> tuple[Features, Array] | None:
+        """Some rows that stand for all, with their weights, if the data are tall enough."""
+        features = self.features
+        pays = sample_pays(features.shape, features.n_stored)
+        return features.sampled(self.base, self.distances) if pays else None
 
     def flat_among(self, columns: Mask) -> Array:
         """The combinations of some terms that are constant."""

@@ -11,7 +11,6 @@ import numpy as np
 from scipy import sparse
 
 from cvxcausal.linalg.arrays import Array, Mask, smallest
-from cvxcausal.linalg.blocks import weighted_sample
 from cvxcausal.linalg.moments import weighted_moments
 from cvxcausal.linalg.whitening import DesignMatrix, Whitened, whiten
 from cvxcausal.problems.balancing.data import BalancingData
@@ -68,8 +67,7 @@ def _hide_little(data: BalancingData, light: Mask) -> bool:
 def _show_the_spread(data: BalancingData, base: Array) -> bool:
     """Whether the rows with `base` weight have a third of the SD of every term and combination."""
     features, exact = data.features, data.exact
-    if drawn := weighted_sample(features.shape, base, data.distances):
-        features, base = features.take_rows(drawn[0]), drawn[1]
+    features, base = features.sampled(base, data.distances) or (features, base)
     if not (9 * weighted_moments(features, base).variance >= data.moments.variance).all():
         return False
     if not exact.rank or sparse.issparse(exact.basis):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from cvxcausal.linalg.arrays import Array, Index
-from cvxcausal.linalg.blocks import LARGE_CELLS, hessian_cost, sample_pays, weighted_sample
+from cvxcausal.linalg.blocks import LARGE_CELLS, hessian_cost
 from cvxcausal.linalg.curvature import SecantCurvature
 from cvxcausal.linalg.features import Features
 from cvxcausal.problems.balancing.damped import Damping, next_damping
@@ -40,7 +40,6 @@ class BalancingOracle(Oracle):
     def __init__(self, data: BalancingData, features: Features, base: Array, kink: Penalty) -> None:
         self._data, self._design, self._base, self.kink = data, data.design(features), base, kink
         self.hessian_cost = hessian_cost(features.shape, features.n_stored)
-        self._sample_pays = sample_pays(features.shape, features.n_stored)
         self.large = features.shape[0] * features.shape[1] > LARGE_CELLS
 
     def is_hopeless(self, value: float) -> bool:
@@ -198,14 +197,13 @@ class BalancingOracle(Oracle):
         return hessian
 
     def coarse(self, near: Point | None = None) -> "BalancingOracle | None":
-        features, rankings = self._design.features, (self._data.distances, near and near.scores)
-        if features is not self._data.features or self._damping or not self._sample_pays:
+        data, link = self._data, self._data.link
+        if self._base is not data.base or self._damping or (drawn := data.sample) is None:
             return None
-        if (drawn := weighted_sample(features.shape, self._base, *rankings)) is None:
-            return None
-        link = self._data.link
+        if near is not None:
+            drawn = data.features.sampled(data.base, data.distances, near.scores) or drawn
         kind = _NearPole if link.high_score < np.inf and not link.has_high else BalancingOracle
-        return kind(self._data, features.take_rows(drawn[0]), drawn[1], self.kink)
+        return kind(data, *drawn, self.kink)
 
     def restarted(self, point: Point, residual: float) -> "tuple[BalancingOracle, Any] | None":
         if self._relaxes is not None:
