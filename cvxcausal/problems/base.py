@@ -53,12 +53,15 @@ class Oracle(ABC):
         What a Hessian costs in calls of `evaluate`; 0 if the data are too small for it to matter.
     large : bool
         Whether each further digit costs a noticeable time.
+    has_pole : bool
+        Whether a row's curvature can run to infinity, so that quadratic models reach only so far.
     """
 
     form = "primal"
     kink: NonsmoothPart = Unconstrained()
     hessian_cost: float = 0.0
     large: bool = False
+    has_pole: bool = False
 
     def is_hopeless(self, value: float) -> bool:
         """Whether the sum has fallen lower than it can if the problem is feasible."""

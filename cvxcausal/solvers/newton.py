@@ -14,6 +14,7 @@ from cvxcausal.problems import Oracle, Problem
 from cvxcausal.problems.base import Point
 from cvxcausal.problems.proximal import Step
 from cvxcausal.solvers.base import Run, Solver, require_options
+from cvxcausal.solvers.corrected_sample import CorrectedSample
 
 _OPTIONS = ("goal", "max_iter", "start", "time_limit")
 _LEAST_DAMPING = 1e-9
@@ -121,11 +122,29 @@ def _first_state(oracle: Oracle, guess: Any, deadline: float) -> _State:
             break
         point = oracle.evaluate(rough.state.point.x)
         if point.value < rough.state.point.value + 0.5:
+            if coarse.has_pole:
+                return _by_corrected_samples(oracle, _State(point, rough.state.kink), deadline)
             return _State(point, rough.state.kink, coarse.hessian(rough.state.point))
         coarse = oracle.coarse(point)  # the sample missed rows that matter there
     x, kink = oracle.start()
     point = oracle.evaluate(x)
     return _State(point, kink, None if _secant_budget(oracle) else oracle.first_hessian(point))
+
+
+def _by_corrected_samples(oracle: Oracle, state: _State, deadline: float) -> _State:
+    """Get past the stretch along a pole, where each of Newton's steps gains little."""
+    for _round in range(2):
+        point, kink, _ = state
+        if (coarse := oracle.coarse(point)) is None:
+            break
+        model = CorrectedSample(coarse, point)
+        end, status = _minimise(model, _State(model.anchor, kink), 1e-5, 50, deadline)[:2]
+        step = Step(end.point.x, end.kink, 0.0, {})
+        if status != "converged" or (found := _search(oracle, point, kink, step)) is None:
+            break
+        point, kink, length = found
+        state = _State(point, kink, model.hessian(end.point) if length == 1 else None)
+    return state
 
 
 def _secant_budget(oracle: Oracle) -> int:

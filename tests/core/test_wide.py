@@ -128,3 +128,24 @@ def test_min_tolerance_on_many_terms_is_the_linear_programs(shape, bounds):
     assert (
         caught.value.cause == "bounds" or ((features - target) @ caught.value.direction > 0).all()
     )
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_tall_likelihood_weights_near_their_pole_take_few_steps_on_all_rows(seed):
+    rng = np.random.default_rng(seed)
+    features = np.exp(0.75 * rng.standard_normal((60_000, 6)))
+    scores = features @ rng.normal(size=6)
+    planted = 1 / (1.001 * scores.max() - scores)
+    planted /= planted.sum()
+    solution = cc.solve(cc.LikelihoodBalancing(features, planted @ features), "newton")
+    assert np.abs(solution.weights - planted).sum() < 1e-6
+    assert solution.stats.iterations <= 5
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_a_path_needs_about_three_steps_for_each_tolerance(seed):
+    features, target, sd = wide(3000, 60, seed)
+    problem = cc.EntropyBalancing(features, target, tolerance=sd)
+    path = list(solve_tolerances(problem, [each * sd for each in np.geomspace(0.3, 0.01, 100)]))
+    assert {status for _, status, _ in path} == {"certified"}
+    assert sum(solution.stats.iterations for _, _, solution in path) < 330

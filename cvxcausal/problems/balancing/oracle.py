@@ -249,6 +249,7 @@ class _NearPole(BalancingOracle):
     interior-point method, the curvature here is that of the weights which the last step aimed at.
     """
 
+    has_pole = True
     _model: tuple[Array, Array, Array] | None = None
     _aim: Array | None = None
 

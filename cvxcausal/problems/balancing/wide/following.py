@@ -171,7 +171,7 @@ class _Follower:
             return 0.0
         unexplained = np.array(gradients) - np.array(xs) @ self.model.hessian
         misses = unexplained[1:] - unexplained[:-1]
-        miss, stride = misses[-1], _stride(self.data, *tolerances[-2:], tolerance)
+        miss, stride = misses[-1], _stride(self.data, tolerances[-2], tolerances[-1], tolerance)
         if len(xs) == 3 and 0.5 < (before := _stride(self.data, *tolerances)) < 2:
             miss = 2 * miss - before * misses[0]
         return min(max(stride, 0), 3) * miss
