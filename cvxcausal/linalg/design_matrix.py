@@ -69,8 +69,14 @@ class DesignMatrix:
         if smallest(sizes) < 1e-15 or largest(sizes) > 1e15:  # Products must stay in range.
             return self
         other = copy.copy(self)
-        other._increments = Increments(self.features, self._cancellation, goal)
+        gain = float((self.size**2 @ (self.basis * self.basis)).max(initial=1.0)) ** 0.5
+        other._increments = Increments(self.features, self.centre, gain, goal)
         return other
+
+    @property
+    def error(self) -> float:
+        """How far off the last round trip may have been."""
+        return 0.0 if self._increments is None else self._increments.error
 
     def matvec(self, c: Array) -> Array:
         """``D @ c``, for a vector or a matrix `c`."""

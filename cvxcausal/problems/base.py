@@ -25,12 +25,16 @@ NO_DUALS: Mapping[str, Any] = FrozenMapping({})
 
 
 class Point(NamedTuple):
-    """The smooth function at `x`. `scores`, one per row, are kept for the Hessian."""
+    """The smooth function at `x`. `scores`, one per row, are kept for the Hessian.
+
+    `error` is the size of the rounding in the value and the gradient, where that is more than usual.
+    """
 
     x: Array
     value: float
     gradient: Array
     scores: Array = np.zeros(0)
+    error: float = 0.0
 
 
 class Unconstrained(NonsmoothPart):

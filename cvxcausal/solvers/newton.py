@@ -196,7 +196,7 @@ def _secant_steps(
 
 def _is_converged(point: Point, residual: float, goal: float) -> bool:
     # Large multipliers magnify the residual in the duality gap.
-    return residual <= goal and residual * max_norm(point.x) <= 30 * goal
+    return residual <= goal and point.error <= goal and residual * max_norm(point.x) <= 30 * goal
 
 
 def _newton_steps(
@@ -271,7 +271,8 @@ def _search(
     for _ in range(60):
         trial = oracle.evaluate(step.x if length == 1 else point.x + length * move)
         change = trial.value - point.value + length * rise
-        if change <= 1e-4 * length * slope + noise:
+        blur = 30 * abs(trial.error - point.error)
+        if change <= 1e-4 * length * slope + noise + blur:
             return trial, kink + length * rise, length
         if trial.value < np.inf and trial.gradient @ move + rise <= -slope / 2 < 1e-9:
             return trial, kink + length * rise, length  # slopes keep their digits after values do

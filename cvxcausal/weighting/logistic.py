@@ -73,7 +73,7 @@ class _LogLoss(Oracle):
         else:
             errors, loss = errors_and_loss(slice(None), _logits(self._design, x))
             gradient = self._design.rmatvec(errors.T).T.ravel()
-        return Point(x, loss, gradient, probabilities)
+        return Point(x, loss, gradient, probabilities, self._design.error)
 
     def hessian(self, point: Point) -> Array:
         return _information(self._design, self._shares, point.scores)

@@ -14,29 +14,33 @@ def planted(seed, n_rows, n_terms, offset=3.0, unit=1.0, tails=False):
     rng = np.random.default_rng(seed)
     z = rng.standard_t(3, (n_rows, n_terms)) if tails else rng.standard_normal((n_rows, n_terms))
     z[:, ::3] = z[:, ::3] > 0.5
+    z = z[np.argsort(z[:, 1])] if seed % 2 else z
     weights = np.exp(z @ rng.normal(0, 0.5 / n_terms**0.5, n_terms))
     weights /= weights.sum()
     features = (z + offset) * unit * rng.uniform(0.1, 10, n_terms)
     return features, weights @ features, weights
 
 
-@settings(max_examples=20, deadline=None, derandomize=True)
+@settings(max_examples=40, deadline=None, derandomize=True)
 @given(
     seed=st.integers(0, 10**6),
     shape=st.sampled_from([(17_000, 17), (6000, 50), (2500, 120)]),
     offset=st.sampled_from([0, 3, 100, 1500]),
     unit=st.sampled_from([1e-30, 1e-12, 1, 1e12, 1e40]),
     tails=st.booleans(),
+    tolerance=st.sampled_from([0, 0, 0.02, 0.1]),
     accuracy=st.sampled_from([1e-6, 1e-8]),
 )
 def test_newton_reaches_its_goal_on_the_original_numbers(
-    seed, shape, offset, unit, tails, accuracy
+    seed, shape, offset, unit, tails, tolerance, accuracy
 ):
     features, target, truth = planted(seed, *shape, offset, unit, tails)
-    solution = cc.solve(cc.EntropyBalancing(features, target), "newton", accuracy=accuracy)
+    problem = cc.EntropyBalancing(features, target, tolerance=tolerance * features.std(axis=0))
+    solution = cc.solve(problem, "newton", accuracy=accuracy)
     gaps = solution.weights @ (features - target) / features.std(axis=0)
-    assert np.abs(gaps).max() < accuracy / 20
-    assert np.abs(solution.weights - truth).sum() < accuracy
+    assert solution.stats.status == "converged"
+    assert np.abs(gaps).max() < tolerance + accuracy / 20
+    assert tolerance or np.abs(solution.weights - truth).sum() < accuracy
 
 
 def test_most_passes_are_in_single_precision_and_the_last_is_exact(monkeypatch):
@@ -71,7 +75,7 @@ def test_an_overflow_on_the_way_leaves_no_trace():
 
     with np.errstate(all="ignore"):
         search.round_trip(point, lambda rows, scores: (np.full(len(scores), np.inf), 0.0))
-    found, exact = (each.round_trip(point, respond)[0] for each in (search, design))
+        found, exact = (each.round_trip(point, respond)[0] for each in (search, design))
     assert found == pytest.approx(exact, abs=1e-12)
 
 

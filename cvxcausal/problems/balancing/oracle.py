@@ -56,7 +56,8 @@ class BalancingOracle(Oracle):
         return bool(-value > low + high * (1 - link.low) / max(most - link.low, 1e-300) + 1e-6)
 
     def aim_for(self, goal: float) -> None:
-        self._design = self._design.for_search(goal)
+        if self._data.link.divergence.exponential:  # A steeper link would magnify the rounding.
+            self._design = self._design.for_search(goal)
 
     def start(self, guess: Any = None) -> tuple[Array, float]:
         x = np.zeros(self._design.shape[1]) if guess is None else self._near(guess)
@@ -137,7 +138,8 @@ class BalancingOracle(Oracle):
 
         gradient, value = self._design.round_trip(x, weights_and_value)
         gradient[0] -= 1
-        return Point(x, value - x[0] if value < np.inf else np.inf, gradient, scores)
+        value = value - x[0] if value < np.inf else np.inf
+        return Point(x, value, gradient, scores, self._design.error)
 
     @property
     def _is_softmax(self) -> bool:
@@ -154,17 +156,17 @@ class BalancingOracle(Oracle):
             return np.multiply(np.exp(score, out=score), base[rows], out=weights[rows]), 0.0
 
         if np.count_nonzero(x) or base is not data.base or data.is_far:
-            gradient = self._design.round_trip(x, tilt)[0]
+            gradient, error = self._design.round_trip(x, tilt)[0], self._design.error
         else:  # The base weights' means are known.
             weights[:], gaps = base, (data.moments.mean - data.target) @ data.basis
-            gradient = data.mass * np.concatenate([[1.0], gaps])
+            gradient, error = data.mass * np.concatenate([[1.0], gaps]), 0.0
         if not 1e-260 < (total := gradient.item(0)) < np.inf:
             return Point(x, np.inf, gradient, weights)
         gradient /= total
         weights *= 1 / total
         x, nu = x.copy(), x.item(0) - math.log(total)
         x[0], gradient[0] = nu, 0.0
-        return Point(x, 1 - data.mass - nu, gradient, weights)
+        return Point(x, 1 - data.mass - nu, gradient, weights, error / total)
 
     def _weights(self, point: Point) -> Array:
         link, base = self._data.link, self._base
