@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cvxcausal.data.sample import Sample
-from cvxcausal.linalg.arrays import Array, Index, every, largest, smallest
+from cvxcausal.linalg.arrays import Array, Index, largest, smallest
 from cvxcausal.linalg.regression import ratio
 from cvxcausal.weighting.base import WeightFit
 
@@ -154,10 +154,6 @@ def effective_sizes(groups: Index, n_groups: int, weights: Array) -> Array:
     """Give each group's effective sample size."""
     totals, squares = (np.bincount(groups, each, n_groups) for each in (weights, weights**2))
     return ratio(totals**2, squares)
-
-
-def is_zero_or_one(values: Array) -> bool:
-    return all(every((part == 0) | (part == 1)) for part in (values[:32], values))
 
 
 def resolution_of(values: Array) -> float:

@@ -17,11 +17,10 @@ from cvxcausal.estimators.base import (
     Subgroups,
     effective_sizes,
     group_means,
-    is_zero_or_one,
     near_zero,
     resolution_of,
 )
-from cvxcausal.linalg.arrays import Array, every
+from cvxcausal.linalg.arrays import Array, every, is_zero_or_one
 from cvxcausal.weighting.base import WeightFit
 
 #: Each scale's transform of a mean, and its derivative.

@@ -13,11 +13,10 @@ from cvxcausal.estimators.base import (
     Subgroups,
     effective_sizes,
     group_means,
-    is_zero_or_one,
     near_zero,
     resolution_of,
 )
-from cvxcausal.linalg.arrays import Array
+from cvxcausal.linalg.arrays import Array, is_zero_or_one
 from cvxcausal.linalg.moments import effective_size
 from cvxcausal.weighting.base import WeightFit
 

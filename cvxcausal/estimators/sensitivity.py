@@ -14,9 +14,9 @@ import numpy as np
 from scipy.special import ndtri
 
 from cvxcausal.data.design import Design
-from cvxcausal.estimators.base import Derivative, Estimate, Estimator, Shares, is_zero_or_one
+from cvxcausal.estimators.base import Derivative, Estimate, Estimator, Shares
 from cvxcausal.estimators.means import LINKS
-from cvxcausal.linalg.arrays import Array
+from cvxcausal.linalg.arrays import Array, is_zero_or_one
 from cvxcausal.linalg.regression import ratio
 from cvxcausal.problems.sensitivity.problem import SIGNS, MarginalSensitivity
 from cvxcausal.solvers.solving import solve

@@ -27,6 +27,11 @@ def max_norm(values: Array) -> float:
     return largest(np.abs(values)) if values.size else 0.0
 
 
+def is_zero_or_one(values: Array) -> bool:
+    """Whether every entry is 0 or 1."""
+    return set(values[:8].tolist()) <= {0, 1} and every((values == 0) | (values == 1))
+
+
 def every(mask: Mask) -> bool:
     """Whether all entries are true."""
     return np.count_nonzero(mask) == mask.size

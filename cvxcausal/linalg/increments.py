@@ -1,8 +1,8 @@
 """Products at a sequence of nearby points, as changes that are taken in single precision.
 
-A pass in single precision takes less than half as long, and errs by some 1e-7 of what it computes. On a
-change that is next to nothing. So a search needs only one pass in double precision, made once it
-is near its end.
+A pass in single precision takes less than half as long, and errs by some 1e-7 of what it computes.
+On a change that is next to nothing. So a search needs only one pass in double precision, made once
+it is near its end.
 """
 
 from collections.abc import Callable

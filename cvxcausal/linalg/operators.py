@@ -190,7 +190,7 @@ class DenseFeatures(Features):
         return PartSparseFeatures(self.values, nothing, np.zeros(self.shape[1], bool))
 
     def in_single_precision(self, centre: Array) -> Features:
-        single = np.empty_like(self.values, np.float32)
+        single: Any = np.empty_like(self.values, np.float32)
 
         def fill(rows: slice) -> int:
             single[rows] = self.values[rows] - centre

@@ -8,7 +8,7 @@ from scipy.linalg import solve_triangular
 from scipy.linalg.lapack import dpotrf, spotrf
 
 from cvxcausal.linalg.arrays import Array, Index, every
-from cvxcausal.linalg.blocks import gram, inner
+from cvxcausal.linalg.blocks import SMALL_CELLS, gram, inner
 from cvxcausal.linalg.curvature import inverse_root
 from cvxcausal.linalg.design_matrix import DesignMatrix, as_array
 from cvxcausal.linalg.factors import LEAST_LEVELS, LevelBasis, large_factor
@@ -133,12 +133,14 @@ def whiten(
     sample = (sample or features.sampled(weights)) if rough else None
     sample = (features, shares) if sample is None else (sample[0], sample[1] / moments.total)
     sd = moments.sd[at, None]
-    if covariance is None:
+    if covariance is not None:
+        covariance = covariance[at][:, at]
+    elif rough and is_whole and features.n_stored <= SMALL_CELLS and sample[0] is features:
+        covariance = features.centred(moments.mean).gram(shares)
+    else:
         covariance, digits = _covariance(*sample, at, moments.mean[at])
         if not rough:
             moments = moments._replace(mean=moments.mean + np.bincount(varying, digits, n_columns))
-    else:
-        covariance = covariance[at][:, at]
     basis, flat = _axes(covariance / (sd * sd.T))
     basis, flat = basis / sd, flat / sd
     if not is_whole:

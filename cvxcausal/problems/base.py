@@ -27,7 +27,7 @@ NO_DUALS: Mapping[str, Any] = FrozenMapping({})
 class Point(NamedTuple):
     """The smooth function at `x`. `scores`, one per row, are kept for the Hessian.
 
-    `error` is the size of the rounding in the value and the gradient, where that is more than usual.
+    `error` is the size of the rounding in the value and the gradient, if that is more than usual.
     """
 
     x: Array

@@ -131,7 +131,7 @@ class Inference:
         """
         fit, source = self.fit, self.fit.sample.source
         series = later_column(fit.sample, given, role)
-        if self.inside is None and not np.count_nonzero(pd.isna(series.array)):
+        if self.inside is None and not np.count_nonzero(pd.isna(series.values)):
             return series
         # A row that has no weight in this fit may still get some in a replicate.
         may_move = self.variance.resamples or len(fit.linearisations()) > 1

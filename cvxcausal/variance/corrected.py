@@ -181,4 +181,4 @@ class _Groups:
     @cached_property
     def _members(self) -> Array:
         # For a few long cells, a product with their indicators is several times quicker.
-        return 1.0 * np.equal.outer(np.arange(self.shape[1]), self.cells)
+        return 1.0 * (np.arange(self.shape[1])[:, None] == self.cells)

@@ -293,7 +293,7 @@ class BalancedFit(CellFit):
     @property
     def leaves_imbalance(self) -> bool:
         return any(
-            (problem.tolerance.any() or self.method.ridge is not None)
+            (np.count_nonzero(problem.tolerance) or self.method.ridge is not None)
             and solution.certificate.max_imbalance > EXACT
             for problem, solution in self.cells.values()
         )

@@ -63,7 +63,7 @@ class _LogLoss(Oracle):
                 top = logits.max(axis=0, initial=0.0)
                 logits, odds[0], loss = logits - top, np.exp(-top), loss + shares @ top
             np.exp(logits, out=odds[1:])
-            total = functools.reduce(np.add, odds)
+            total = odds[0] + odds[1] if len(odds) == 2 else odds.sum(axis=0)
             odds /= total
             loss += shares.dot(np.log(total))
             return (shares * odds[1:] - observed)[0 if len(logits) == 1 else ...], float(loss)

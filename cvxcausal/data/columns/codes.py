@@ -56,10 +56,10 @@ def may_hold_codes(lines: Array, low: Array, high: Array, among: Mask) -> Mask:
     is_suspect = np.array(is_usual, bool)
     # Any other code leaves all the rest of its line within this reach of the far end.
     reach = high / (_FAR_SPIKE + 1) - low / (_FAR_SPIKE + 1)
-    some = lines[:, :: max(lines.shape[1] // _SAMPLED_ROWS, 1)].T
-    is_spread = ((some >= low + reach) & (some <= high - reach)).any(axis=0)
+    some = lines[:, :: max(lines.shape[1] // _SAMPLED_ROWS, 1)]
+    is_spread = ((some >= (low + reach)[:, None]) & (some <= (high - reach)[:, None])).any(axis=1)
     for j in (among & ~(is_suspect | is_spread)).nonzero()[0].tolist():
-        inner = some[:, j][(some[:, j] > low[j]) & (some[:, j] < high[j])]
+        inner = some[j][(some[j] > low[j]) & (some[j] < high[j])]
         if len(inner) and inner.max() < (top := low[j] + reach[j]):
             n_far = np.count_nonzero(lines[j] >= top)
             is_suspect[j] = n_far == np.count_nonzero(lines[j] == high[j])

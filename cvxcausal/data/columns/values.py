@@ -15,7 +15,7 @@ from cvxcausal.data.columns.text import (
     check_spellings,
 )
 from cvxcausal.errors import InputError
-from cvxcausal.linalg.arrays import Array, Index, Mask, every
+from cvxcausal.linalg.arrays import Array, Index, Mask, every, is_zero_or_one
 from cvxcausal.problems.inputs import NUMBER_KINDS, label_of
 
 _DATE_KINDS = {"date", "datetime", "datetime64"}
@@ -171,9 +171,13 @@ def read_factor(
     series: pd.Series, allow_missing: bool = False, remedy: str = DROP_OR_FILL, ids: bool = False
 ) -> Factor:
     """Read any column as a factor. Blank text is missing, and `ids` may differ by case alone."""
+    is_number = isinstance(series.dtype, np.dtype) and series.dtype.kind in "biuf"
+    values = series.values if is_number else series
+    if is_number and is_zero_or_one(values) and 0 < np.count_nonzero(values) < len(values):
+        kind = values.dtype.type  # Most treatments are like this, and need no search.
+        return Factor(series.name, values.astype(np.intp), (kind(0).item(), kind(1).item()))
     try:
-        is_number = isinstance(series.dtype, np.dtype) and series.dtype.kind in "biuf"
-        codes, uniques = pd.factorize(series.to_numpy() if is_number else series)
+        codes, uniques = pd.factorize(values)
     except (TypeError, NotImplementedError) as error:
         raise InputError(
             f"Column {series.name!r} holds lists or other containers. Give one value in each cell."

@@ -26,7 +26,7 @@ def single_term_face(data: BalancingData) -> BalancingData | None:
     side, rounding = np.sign(gap), 4 * EPS * np.abs(data.target)
     limit = 1e-12 * data.sd + rounding
     # One row beyond the target clears a term, and a few rows of the data usually have one.
-    few = data.features.take_rows(slice(None, None, max(len(data.base) // 64, 1))).to_dense()
+    few = data.features.take_rows(slice(None, None, max(len(data.base) // 32, 1))).to_dense()
     if every(is_clear := ((few - data.target) * side).max(axis=0) > limit):
         return None
     suspect = ~is_clear & (np.abs(gap) > data.limit)

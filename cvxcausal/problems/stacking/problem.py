@@ -204,7 +204,7 @@ class Stacking(Problem):
 
         The user's own variables come too, with the values at which they were checked.
         """
-        weights, objective, gradient, _ = point
+        weights, objective, gradient, *_ = point
         residuals = {"total": abs(weights.sum() - 1), "bounds": max(-weights.min(), 0.0)}
         if multipliers is not None:
             residuals["complementarity"] = max(

@@ -9,11 +9,11 @@ import pandas as pd
 
 from cvxcausal.data.columns import Numeric, read_outcome
 from cvxcausal.errors import InputError
-from cvxcausal.estimators.base import Shares, Subgroups, is_zero_or_one
+from cvxcausal.estimators.base import Shares, Subgroups
 from cvxcausal.estimators.by_arm import ByArm, Grouping
 from cvxcausal.estimators.quantiles import Quantiles
 from cvxcausal.estimators.totals import Totals
-from cvxcausal.linalg.arrays import Array
+from cvxcausal.linalg.arrays import Array, is_zero_or_one
 from cvxcausal.linalg.features import require_dense
 from cvxcausal.linalg.regression import ratio
 from cvxcausal.results.effect import Effect

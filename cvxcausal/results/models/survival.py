@@ -11,12 +11,12 @@ import pandas as pd
 from cvxcausal.data.columns import Numeric, read_numbers, read_outcome
 from cvxcausal.data.design import Design
 from cvxcausal.errors import InputError
-from cvxcausal.estimators.base import Subgroups, is_zero_or_one
+from cvxcausal.estimators.base import Subgroups
 from cvxcausal.estimators.by_arm import ByArm, Grouping, Measured
 from cvxcausal.estimators.cox import HazardRatios
 from cvxcausal.estimators.glm import NEGATIVE_WEIGHTS
 from cvxcausal.estimators.kaplan_meier import RiskSets
-from cvxcausal.linalg.arrays import Array, Mask
+from cvxcausal.linalg.arrays import Array, Mask, is_zero_or_one
 from cvxcausal.linalg.features import require_dense
 from cvxcausal.results.effect import Effect
 from cvxcausal.results.inference import Inference
