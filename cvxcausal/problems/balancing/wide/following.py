@@ -177,11 +177,15 @@ class _Follower:
         return min(max(stride, 0), 3) * miss
 
     def _move_to(self, x: Array) -> None:
-        self.scores += (x - self.x).astype(self.kind) @ self.columns
-        weights = self.data.link.ratio(self.scores)
-        weights *= self.data.base
-        self.gradient = self.gradient + self.columns @ (weights - self.weights).astype(self.kind)
-        self.x, self.weights = x, weights
+        move, height = (x - self.x).astype(self.kind), max(2**20 // len(x), 4096)
+        weights, gradient = np.empty(len(self.scores)), self.gradient.copy()
+        for top in range(0, len(weights), height):  # A block is still in cache for its second use.
+            rows = slice(top, top + height)
+            block, scores = self.columns[:, rows], self.scores[rows]
+            scores += move @ block
+            np.multiply(self.data.link.ratio(scores), self.data.base[rows], out=weights[rows])
+            gradient += block @ (weights[rows] - self.weights[rows]).astype(self.kind)
+        self.x, self.weights, self.gradient = x, weights, gradient
 
     def _measured(self, solved: list[tuple[Array, Array, Array, int]]) -> list[Waypoint]:
         """Take the products with the user's own columns, for all the answers together."""
