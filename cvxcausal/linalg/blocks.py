@@ -54,6 +54,11 @@ def gram(block: Array, weights: Array) -> Array:
     return rooted.T.dot(rooted)  # NumPy sees the symmetry and does half the work
 
 
+def gram_cells(n_columns: int) -> int:
+    """The size of blocks whose Gram matrices are quick to add up, beside computing them."""
+    return max(SMALL_CELLS, 2 * n_columns**2)
+
+
 def hessian_cost(shape: tuple[int, ...], n_stored: int | None = None) -> float:
     """About how many passes `gram` and a solve are worth; 0 where Python's overhead dominates."""
     n_rows, n_columns = shape

@@ -8,7 +8,7 @@ import numpy as np
 from scipy import sparse
 
 from cvxcausal.linalg.arrays import Array, largest, smallest
-from cvxcausal.linalg.blocks import SMALL_CELLS
+from cvxcausal.linalg.blocks import SMALL_CELLS, gram_cells
 from cvxcausal.linalg.features import (
     DenseFeatures,
     Features,
@@ -116,7 +116,8 @@ class DesignMatrix:
         matrix, lift = self._factors
         if lift is None:
             return matrix.gram(w)
-        raw = matrix.sum_blocks(lambda rows, block: block.bordered_gram(w[rows]))
+        cells = gram_cells(matrix.shape[1])
+        raw = matrix.sum_blocks(lambda rows, block: block.bordered_gram(w[rows]), cells)
         return lift.transposed @ raw @ lift.matrix
 
     def row_norms(self) -> Array:
@@ -141,6 +142,14 @@ class DesignMatrix:
                 part = DesignMatrix(self.features, self.centre, basis, self.size)
                 forms += sign * (part.row_norms() - 1)
         return forms
+
+    def for_many_products(self) -> "DesignMatrix":
+        """The same matrix, stored if it is so wide that its basis costs as much as its rows."""
+        if self.features.is_dense and self.shape[0] <= 20 * self.shape[1] and self._factors[1]:
+            stored = copy.copy(self)
+            stored._factors = DenseFeatures(self.block(slice(None))), None
+            return stored
+        return self
 
     def on_rows(self, rows: Selection) -> "DesignMatrix":
         """The same columns on some of the rows."""

@@ -8,7 +8,14 @@ import numpy as np
 from scipy import sparse
 
 from cvxcausal.linalg.arrays import Array, Index, Mask, smallest
-from cvxcausal.linalg.blocks import SMALL_CELLS, column_sums, gram, sum_blocks, weighted_sample
+from cvxcausal.linalg.blocks import (
+    SMALL_CELLS,
+    column_sums,
+    gram,
+    gram_cells,
+    sum_blocks,
+    weighted_sample,
+)
 from cvxcausal.linalg.memory import require_memory
 
 Integer = int | np.integer
@@ -141,9 +148,9 @@ class DenseFeatures(Features):
         require_dense(self.shape[1], self.shape[1], copies=3)
         if len(w) and smallest(w) < 0:
             return sum_blocks(lambda rows: (values[rows].T * w[rows]) @ values[rows], values)
-        if values.size <= SMALL_CELLS:
+        if values.size <= (cells := gram_cells(self.shape[1])):
             return gram(values, w)
-        return sum_blocks(lambda rows: gram(values[rows], w[rows]), values)
+        return sum_blocks(lambda rows: gram(values[rows], w[rows]), values, cells)
 
     def squared(self) -> Features:
         return DenseFeatures(self.values * self.values)

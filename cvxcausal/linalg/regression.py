@@ -47,9 +47,9 @@ class WeightedRegression:
         """Give the coefficients of the raw features."""
         return self.design.basis @ coefficients[1:]
 
-    def _noise(self) -> Array:
+    def _noise(self, design: DesignMatrix) -> Array:
         """The Gram matrix under the squared weights, from a sample if the data are very tall."""
-        design, squares = self.design, self.shares**2
+        squares = self.shares**2
         if len(squares) < _VERY_TALL or not (
             drawn := weighted_sample(design.shape, squares, squares)
         ):
@@ -73,7 +73,7 @@ class WeightedRegression:
             averaging = group_sums(groups, len(totals), ratio(self.shares, totals[groups]))
         if (hats := design.hats(self.shares**2, averaging)) is not None:
             return (2 * totals * hats[0] - ratio(totals**2, squares) * hats[1]).clip(0, 1)[groups]
-        measured: DesignMatrix = design
+        measured = whole = design if averaging is not None else design.for_many_products()
         if averaging is not None:
             means = as_features(averaging @ design.features.to_matrix())
             measured = DesignMatrix(means, design.centre, design.basis, design.size)
@@ -86,7 +86,7 @@ class WeightedRegression:
             measured = measured.on_rows(rows := np.flatnonzero(is_heavy))
         hat = totals[rows] * measured.row_norms()
         if max_norm(hat) > _SLIGHT:
-            fitted = measured.quadratic_forms(self._noise())
+            fitted = measured.quadratic_forms(self._noise(whole))
             hat = 2 * hat - fitted * (1 if clusters is None else ratio(totals**2, squares)[rows])
         leverage[rows] = hat
         return leverage.clip(0, 1)[groups]

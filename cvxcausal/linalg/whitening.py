@@ -5,20 +5,17 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 from scipy.linalg import solve_triangular
-from scipy.linalg.lapack import dpotrf, spotrf
 
 from cvxcausal.linalg.arrays import Array, Index, every
-from cvxcausal.linalg.blocks import SMALL_CELLS, gram, inner
+from cvxcausal.linalg.blocks import SMALL_CELLS, gram_cells, inner
 from cvxcausal.linalg.curvature import inverse_root
 from cvxcausal.linalg.design_matrix import DesignMatrix, as_array
-from cvxcausal.linalg.factors import LEAST_LEVELS, LevelBasis, large_factor
+from cvxcausal.linalg.factors import LevelBasis, large_factor
 from cvxcausal.linalg.features import DenseFeatures, Features, require_dense
+from cvxcausal.linalg.independence import seem_uncorrelated
 from cvxcausal.linalg.moments import RESOLUTION, Moments, weighted_moments
 
-__all__ = ["RESOLUTION", "DesignMatrix", "Whitened", "are_independent", "whiten"]
-
-#: From this many columns on, a covariance matrix costs several passes over the data.
-_MANY_COLUMNS = 40
+__all__ = ["RESOLUTION", "DesignMatrix", "Whitened", "whiten"]
 
 
 class Whitened(DesignMatrix):
@@ -128,7 +125,7 @@ def whiten(
     is_whole = len(varying) == n_columns and every(varying == everything)
     at = slice(None) if is_whole else varying
     rough = rough and features.n_stored == features.shape[0] * n_columns
-    if rough and is_whole and _seem_uncorrelated(features, shares, moments):
+    if rough and is_whole and seem_uncorrelated(features, shares, moments):
         return Whitened(features, moments, np.diag(1 / moments.sd), np.empty((n_columns, 0)))
     sample = (sample or features.sampled(weights)) if rough else None
     sample = (features, shares) if sample is None else (sample[0], sample[1] / moments.total)
@@ -162,28 +159,8 @@ def _covariance(
         block = block if isinstance(columns, slice) else block.take_columns(columns)
         return block.bordered_gram(shares[rows], mean)
 
-    sums = features.sum_blocks(products)
+    sums = features.sum_blocks(products, gram_cells(len(mean)))
     return sums[1:, 1:] - sums[0, 1:] * sums[1:, :1], sums[0, 1:]
-
-
-def _seem_uncorrelated(features: Features, shares: Array, moments: Moments) -> bool:
-    """Whether many columns show little more correlation than chance on a few rows, and full rank.
-
-    Their SDs then whiten them better than the noisy covariances of a sample would.
-    """
-    n_rows, n_columns = features.shape
-    if n_columns < _MANY_COLUMNS or (stride := n_rows // (3 * n_columns)) < 2:
-        return False
-    few, own = features.take_rows(np.s_[::stride]).to_dense(), shares[::stride]
-    with np.errstate(all="ignore"):
-        scaled = np.multiply(few - moments.mean, 1 / moments.sd, out=np.empty(few.shape, "f"))
-        correlation = gram(scaled, (own / own.sum()).astype("f"))
-    correlation.ravel()[:: n_columns + 1] -= 1
-    if not np.vdot(correlation, correlation) < 1.3 * n_columns**2 / len(own):
-        return False
-    # By chance alone the least eigenvalue would be about 0.18.
-    correlation.ravel()[:: n_columns + 1] += 1 - 0.07
-    return spotrf(correlation)[1] == 0
 
 
 def _axes(correlation: Array) -> tuple[Array, Array]:
@@ -215,31 +192,15 @@ def _in_one_pass(features: Features, weights: Array) -> tuple[Moments, Array] | 
     with np.errstate(all="ignore"):
         origin = few[shares.argmax()]  # A constant stays exact around one of its own values.
         centre = origin + shares @ (few - origin) / shares.sum()
-        sums = features.sum_blocks(lambda at, block: block.bordered_gram(weights[at], centre))
+        sums = features.sum_blocks(
+            lambda at, block: block.bordered_gram(weights[at], centre), gram_cells(len(centre))
+        )
         shift = sums[0, 1:] / sums[0, 0]
         covariance = sums[1:, 1:] / sums[0, 0] - shift * shift[:, None]
         if not every(shift * shift <= covariance.diagonal()):
             return None, None
     variance = covariance.diagonal().copy()
     return Moments(float(sums[0, 0]), inner(weights, weights), centre + shift, variance), covariance
-
-
-def are_independent(features: Features, weights: Array, columns: Index, moments: Moments) -> bool:
-    """A quick test that no combination of some columns is constant. False proves nothing.
-
-    What varies on a few of the rows varies on all of them.
-    """
-    if len(columns) >= len(weights) or moments.constant[columns].any():
-        return False
-    if not features.is_dense and len(columns) >= LEAST_LEVELS:
-        return False  # Whitening may find a factor, which is quicker.
-    rows = slice(None, None, max(len(weights) // (2 * len(columns) + 50), 1))
-    few = (features.take_rows(rows) if features.is_dense else features).take_columns(columns)
-    shares = (weights[rows] if features.is_dense else weights) / moments.total
-    sums, sd = few.bordered_gram(shares, moments.mean[columns]), np.r_[1, moments.sd[columns]]
-    sums /= sd * sd[:, None]
-    sums.ravel()[len(sums) + 1 :: len(sums) + 1] -= 1e-6
-    return bool(np.isfinite(sums.sum())) and dpotrf(sums.T, overwrite_a=True, clean=False)[1] == 0
 
 
 def _resolve(

@@ -5,7 +5,7 @@ import numpy as np
 from cvxcausal.linalg.arrays import Array, Index, Mask, largest, max_norm, smallest
 
 #: Fewer values than this are quickest to sort outright.
-_FEW = 30_000
+_FEW = 10_000
 
 
 def largest_gaps(values: Array, signed_shares: list[Array]) -> list[float]:

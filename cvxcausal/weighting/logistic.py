@@ -135,7 +135,7 @@ class LogisticScores(Scorer):
     ) -> Array:
         # A row pulls the coefficients towards itself, and so lowers its own weight.
         assert isinstance(scores, _LogisticFit)
-        probabilities, design = scores.probabilities, scores.design
+        probabilities, design = scores.probabilities, scores.design.for_many_products()
         on_logits, errors = (
             _on_logits(elasticity, probabilities).T,
             _errors(sample, probabilities).T,

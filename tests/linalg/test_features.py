@@ -6,6 +6,7 @@ from numpy.testing import assert_allclose
 from scipy import sparse
 
 from cvxcausal.linalg.features import FeatureWriter, as_features, join_columns, join_rows
+from cvxcausal.linalg.independence import are_independent
 from cvxcausal.linalg.moments import pool, weighted_moments
 from cvxcausal.linalg.whitening import whiten
 
@@ -116,3 +117,13 @@ def test_sparse_columns_whiten_like_dense_ones():
     assert not thin.basis[41].any()
     assert_allclose(thin.row_norms(), dense.row_norms())
     assert whiten(as_features(X), W, np.zeros(62, bool)).rank == 0
+
+
+@pytest.mark.parametrize("collinear", [False, True])
+def test_many_sparse_columns_are_called_independent_only_if_they_are(collinear):
+    cells = sparse.random_array((5000, 600), density=0.02, rng=np.random.default_rng(0)).tolil()
+    if collinear:
+        cells[:, [0]] = cells[:, [1]] - 3 * cells[:, [2]]
+    features, weights = as_features(cells.tocsc()), np.linspace(1, 2, 5000)
+    moments = weighted_moments(features, weights)
+    assert are_independent(features, weights, np.arange(600), moments) != collinear

@@ -11,8 +11,9 @@ from scipy import sparse
 from cvxcausal.linalg.arrays import Array, Index, Mask, every, largest
 from cvxcausal.linalg.blocks import sample_pays
 from cvxcausal.linalg.features import Features
+from cvxcausal.linalg.independence import are_independent
 from cvxcausal.linalg.moments import Moments, weighted_moments
-from cvxcausal.linalg.whitening import DesignMatrix, Whitened, are_independent, whiten
+from cvxcausal.linalg.whitening import DesignMatrix, Whitened, whiten
 from cvxcausal.problems.balancing.divergence import Link
 from cvxcausal.problems.conditioning import Coordinates, is_far, joint_basis
 from cvxcausal.problems.results import updated

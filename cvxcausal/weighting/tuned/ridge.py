@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from cvxcausal.linalg.arrays import Array, Mask
+from cvxcausal.linalg.curvature import inverse_root
 from cvxcausal.linalg.features import Features, as_features, require_dense
 from cvxcausal.linalg.moments import Moments, pool, weighted_moments
 from cvxcausal.linalg.regression import WeightedRegression
@@ -37,8 +38,13 @@ class RidgeRegression(WeightedRegression):
         both = DesignMatrix(features, exact.centre, np.c_[exact.basis, axes], exact.size)
         gram, split = both.gram(self.shares)[1:, 1:], exact.rank
         explained = gram[:split, split:]
-        variances, turn = np.linalg.eigh(gram[split:, split:] - explained.T @ explained)
-        basis = (axes - exact.basis @ explained) @ (turn / np.sqrt(1 + variances.clip(0)))
+        normal = gram[split:, split:] - explained.T @ explained
+        normal[np.diag_indices(len(soft))] += 1
+        root = inverse_root(normal, np.inf) if len(soft) else normal
+        if root is None:  # Rounding has outweighed a tiny penalty.
+            variances, turn = np.linalg.eigh(normal)
+            root = turn / np.sqrt(variances.clip(1))
+        basis = (axes - exact.basis @ explained) @ root
         self.design = DesignMatrix(features, exact.centre, np.c_[exact.basis, basis], exact.size)
 
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from cvxcausal.linalg.arrays import Array, Index, largest
 from cvxcausal.linalg.blocks import SMALL_CELLS
-from cvxcausal.linalg.whitening import are_independent
+from cvxcausal.linalg.independence import are_independent
 from cvxcausal.problems.balancing.data import MANY_TERMS, BalancingData, Products
 from cvxcausal.problems.balancing.wide.sweeping import SweptModel
 from cvxcausal.problems.balancing.wide.working_set import working_set
