@@ -69,3 +69,7 @@ class SolveError(CvxCausalError):
         super().__init__(message)
         self.solution = solution
         self.stats = stats
+
+    def during(self, work: str) -> "SolveError":
+        """The same error, which first says that `work`, a capitalised phrase, failed."""
+        return SolveError(f"{work} failed. {self}", self.solution, self.stats)

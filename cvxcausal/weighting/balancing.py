@@ -66,8 +66,7 @@ class BalancingMethod:
                     raise
                 raise explained(error, self, sample, cell) from error
             except SolveError as error:
-                message = f"Weighting {sample.design.cell_name(*cell)} failed. {error}"
-                raise SolveError(message, error.solution, error.stats) from error
+                raise error.during(f"Weighting {sample.design.cell_name(*cell)}") from error
         shares = {cell: found.solution.weights for cell, found in solved.items()}
         weights, population = self.scaled(sample, sample.sampling, shares)
         return BalancedFit(

@@ -66,8 +66,7 @@ def _fitted(
                     replace(method, divergence="quadratic", solver="auto").fit(sample)
                 raise
             except SolveError as error:
-                message = f"Weighting {design.cell_name(cohort, arms[0])} failed. {error}"
-                raise SolveError(message, error.solution, error.stats) from error
+                raise error.during(f"Weighting {design.cell_name(cohort, arms[0])}") from error
             problem.release()
             ends = np.cumsum([sample.block(cohort, arm).shape[0] for arm in arms[:-1]], dtype=int)
             parts = np.split(solution.weights, ends), np.split(solution.multipliers, len(arms))

@@ -44,8 +44,7 @@ class JointMethod(OwnTermsMethod):
                 message = f"The joint program{where} has no solution. {error}"
                 raise InfeasibleError(message, cause=error.cause, reason=error.reason) from error
             except SolveError as error:
-                message = f"The joint program{where} failed. {error}"
-                raise SolveError(message, error.solution, error.stats) from error
+                raise error.during(f"The joint program{where}") from error
             programs.append(program)
             for arm, level in zip(design.reweighted_arms, program.arms, strict=True):
                 own = replace(solution.arms[level], stats=solution.stats, problem=program)
