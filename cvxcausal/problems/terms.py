@@ -106,6 +106,7 @@ class UserTerms:
         self._functions = {name: snapshot(f) for name, f in functions.items() if f is not None}
         self._view, self._counts, self._constants = view, counts, constants
         self._prices: Array | None = None
+        self._left_out: frozenset[str] = frozenset()
         variables = {name: cp.Variable(len(x), name=name) for name, x in typical.items()}
         trial = self._written(variables)
         used = [
@@ -126,11 +127,20 @@ class UserTerms:
         other._prices, other.on_weights, other.penalises = prices, True, True
         return other
 
+    def without(self, names: frozenset[str]) -> "UserTerms":
+        """The same terms, less the constraints of these names."""
+        other = copy.copy(self)
+        other._left_out = self._left_out | names
+        return other
+
     def express(self, **variables: cp.Expression) -> WrittenTerms:
         """Write the terms on `variables`."""
         penalty, rules, own = self._written(variables)
-        for name, rule in rules.items():
-            rules[name] = rescaled(rule, iter(self._sizes.get(name, ())))
+        rules = {
+            name: rescaled(rule, iter(self._sizes.get(name, ())))
+            for name, rule in rules.items()
+            if name not in self._left_out
+        }
         for parameter in (p for term in (penalty, *rules.values()) for p in term.parameters()):
             if parameter.value is None:
                 raise InputError(f"The Parameter {parameter} in your terms has no value. Set it.")

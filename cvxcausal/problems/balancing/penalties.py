@@ -11,8 +11,11 @@ import cvxpy as cp
 import numpy as np
 from scipy import sparse
 
-from cvxcausal.linalg.arrays import Array, Index
-from cvxcausal.linalg.curvature import FullCurvature, SecantCurvature
+from cvxcausal.linalg.arrays import Array, Index, Mask
+from cvxcausal.linalg.curvature import Curvature, FullCurvature, SecantCurvature
+from cvxcausal.problems.balancing.closed_forms.cost import ImbalanceCost
+from cvxcausal.problems.balancing.closed_forms.reading import UnrecognisedError
+from cvxcausal.problems.balancing.closed_forms.steps import ModelStep
 from cvxcausal.problems.balancing.data import BalancingData
 from cvxcausal.problems.conic.auxiliary import solve_auxiliary
 from cvxcausal.problems.proximal import NonsmoothPart, Step, net_step, square_root
@@ -75,7 +78,7 @@ class Penalty(NonsmoothPart):
         data = self.data
         loose, radius = data.loose, data.tolerance / data.scale
         boxed = loose[np.isfinite(data.limit[loose])]
-        pinned = np.setdiff1d(np.arange(len(radius)), loose)
+        pinned = np.delete(np.arange(len(radius)), loose)
         rules = {}
         if len(boxed):
             limit = cp.Constant(total * radius[boxed], name="tolerance")
@@ -110,6 +113,10 @@ class Penalty(NonsmoothPart):
             # The gap alone would let the excess be off by the square root of the accuracy.
             distance = max(distance, (np.abs(excess - ridge * size) / np.maximum(ridge, 1)).max())
         return LowerBound(np.where(free, 0.0, multipliers), None, offset, distance, value)
+
+    def kinks(self, weights: Array) -> Mask:
+        """The terms whose multipliers the imbalance may leave open."""
+        return np.ones(len(self.data.target), bool)
 
     def step(self, x: Array, gradient: Array, hessian: Array) -> Step | None:
         return net_step(x, gradient, FullCurvature(hessian), *self._net)
@@ -217,6 +224,65 @@ class UserPenalty(Penalty):
         return self._program(x @ self._to_z, image, y, rules)(x)
 
 
+class RecognisedPenalty(UserPenalty):
+    """The user's terms in closed form where they all have one, and otherwise by a conic solver.
+
+    The values in the certificate still come from the user's own expressions.
+    """
+
+    @cached_property
+    def _written(self) -> tuple[cp.Variable, dict[str, cp.Constraint], WrittenTerms]:
+        u = cp.Variable(len(self.data.target))
+        tolerances, own = self.expression(u)
+        return u, tolerances | own.constraints, own
+
+    @cached_property
+    def cost(self) -> ImbalanceCost | None:
+        """The closed form, if there is one."""
+        if self.data.terms is None or self.data.terms.on_weights:
+            return None
+        u, rules, own = self._written
+        try:
+            return ImbalanceCost(own.penalty, rules, u)
+        except UnrecognisedError:
+            return None
+
+    def kinks(self, weights: Array) -> Mask:
+        if self.cost is None:
+            return super().kinks(weights)
+        return self.cost.kinks(self.data.imbalance(weights) / self.data.scale)
+
+    def conjugate(self, weights: Array, multipliers: Array, row_prices: Array | None) -> LowerBound:
+        data, cost = self.data, self.cost
+        imbalance = data.imbalance(weights) / data.scale
+        at = None if cost is None else cost.proximal(imbalance - multipliers * data.scale)
+        if cost is None or at is None or not np.isfinite(at.slope).all():
+            return super().conjugate(weights, multipliers, row_prices)
+        u, rules, own = self._written
+        u.value = at.u
+        # The Lagrangian's value: a limit that was read too tightly would lower the bound.
+        offset = float(own.penalty.value - at.slope @ at.u)
+        for name, prices in cost.duals(at).items():
+            offset += np.sum(prices * np.where(prices, rules[name].expr.value, 0.0))
+        u.value = imbalance
+        distance, residuals = np.abs(at.u - imbalance).max(), {"own constraints": own.violation()}
+        value = float(own.penalty.value)
+        return LowerBound(-at.slope / data.scale, None, offset, distance, value, residuals)
+
+    def _closed_step(self, x: Array, gradient: Array, model: Curvature) -> Step | None:
+        cost = self.cost
+        if cost is None or (step := ModelStep(self.data, cost, x, gradient, model).find()) is None:
+            return None
+        return step._replace(duals={key: step.duals[key] for key in self._written[2].constraints})
+
+    def step(self, x: Array, gradient: Array, hessian: Array) -> Step | None:
+        closed = self._closed_step(x, gradient, FullCurvature(hessian))
+        return closed or super().step(x, gradient, hessian)
+
+    def secant_step(self, x: Array, gradient: Array, model: SecantCurvature) -> Step | None:
+        return self._closed_step(x, gradient, model) or super().secant_step(x, gradient, model)
+
+
 def penalty_of(data: BalancingData) -> Penalty:
     """The penalty that a problem's settings call for."""
-    return Penalty(data) if data.terms is None else UserPenalty(data)
+    return Penalty(data) if data.terms is None else RecognisedPenalty(data)
