@@ -62,7 +62,7 @@ def canonical(data: BalancingData, weights: Array, multipliers: Array) -> tuple[
     imbalance: Array | float = 0.0
     if len(data.loose) and data.terms is not None:
         # Which multipliers suit the user's terms is theirs to say, so only report collinearity.
-        return theta / data.sd, not data.flat_among(np.ones(len(theta), bool)).size
+        return theta / data.sd, not data.flat_among(penalty_of(data).kinks(weights)).size
     if len(data.loose):
         heavy = heavy_scales(data, weights)
         imbalance = data.imbalance(weights, heavy.far) / weights.sum()
