@@ -40,14 +40,25 @@ def resistant_sds(features: Features, shares: Array) -> Array:
     It is ten times the lower quartile of the nonzero distances from the median, which is three SDs
     for a normal column. Use it as a cap on the SD.
     """
-    sizes, used = np.ones(features.shape[1]), shares > 0
+
+    def lower_quantile(values: Array, level: float) -> float:
+        place = int(level * (len(values) - 1))
+        return float(np.partition(values, place)[place])
+
+    def distances(values: Array, middle: float) -> Array:
+        gaps = np.abs(values - middle)
+        return gaps[gaps > 4 * EPS * abs(middle)]
+
+    sizes, used = np.ones(features.shape[1]), np.flatnonzero(shares)
+    stride = 1 + len(used) // 2000
+    sample = features.take_rows(used[::stride])
     for j in range(len(sizes)):
-        values = features.column(j)[used]
-        middle = np.quantile(values[:: 1 + len(values) // 2000], 0.5, method="lower")
-        others = values[np.abs(values - middle) > 4 * EPS * abs(middle)]
-        if len(others):
-            distances = np.abs(others[:: 1 + len(others) // 2000] - middle)
-            sizes[j] = 10 * np.quantile(distances, 0.25, method="lower")
+        middle = lower_quantile(values := sample.column(j), 0.5)
+        gaps = distances(values, middle)
+        if stride > 1 and len(gaps) < 100:  # The sample shows too little of a rare value.
+            gaps = distances(features.column(j)[used], middle)
+        if len(gaps):
+            sizes[j] = 10 * lower_quantile(gaps, 0.25)
     return sizes
 
 
