@@ -11,7 +11,6 @@ import numpy as np
 from scipy.linalg.lapack import dpotrf, dpotrs
 
 from cvxcausal.linalg.arrays import Array
-from cvxcausal.linalg.blocks import gram
 
 
 class NearMean(NamedTuple):
@@ -77,11 +76,10 @@ def _newton_system(
     tilt, slack = (down - up) / both, (1 / both).sum()
     # Rows that have lost their weight add nothing to the matrix but its cost.
     live = stiffness < 1e9 * np.partition(stiffness, min(p, n - 1))[min(p, n - 1)]
-    matrix = gram(design if live.all() else design[live], 1 / stiffness[live])
-    matrix[1:, 1:] += np.outer(tilt, tilt / slack) + np.diag(4 * up * down / both)
-    matrix.ravel()[:: p + 2] *= 1 + 1e-14
-    root, failed = dpotrf(matrix.T, overwrite_a=True, clean=False)
-    if failed:
+    rows = np.vstack([design[live], np.r_[0.0, tilt]])
+    rows /= np.sqrt(np.r_[stiffness[live], slack])[:, None]
+    inverse = (_by_rows if len(rows) < p / 2 else _by_terms)(rows, 4 * up * down / both)
+    if inverse is None:
         return None
     primal_error = np.r_[1.0, above - below] - (low + w) @ design
     dual_error = -(design @ y) - z_w
@@ -97,7 +95,7 @@ def _newton_system(
         right[1:] += (
             up * on_above - down * on_below + both * tilt * free - tilt * free.sum() / slack
         )
-        dy = dpotrs(root, right)[0]
+        dy = inverse(right)
         dt = (free.sum() + tilt @ dy[1:]) / slack
         d_width = dt / both - free - tilt * dy[1:]
         dw = (pull + design @ dy) / stiffness
@@ -106,3 +104,38 @@ def _newton_system(
         return dx, dy, (wanted - z * dx) / x
 
     return solve
+
+
+def _by_terms(rows: Array, diagonal: Array) -> Callable[[Array], Array] | None:
+    """Solve with ``rows'rows + diag(0, diagonal)``."""
+    return _cholesky(rows.T.dot(rows), np.r_[0.0, diagonal])
+
+
+def _by_rows(rows: Array, diagonal: Array) -> Callable[[Array], Array] | None:
+    """Do the same by Woodbury's identity, with a matrix that has the size of the rows."""
+    first, roots = rows[:, 0], np.sqrt(diagonal)
+    rest = rows[:, 1:] / roots
+    inverse = _cholesky(rest.dot(rest.T), np.ones(len(rows)))
+    if inverse is None:
+        return None
+    along = inverse(first)
+
+    def solve(right: Array) -> Array:
+        scaled = right[1:] / roots
+        image = inverse(rest @ scaled)
+        lead = (right[0] - first @ image) / (first @ along)
+        return np.r_[lead, (scaled - (image + lead * along) @ rest) / roots]
+
+    def refined(right: Array) -> Array:
+        """The identity loses digits on the terms that bind, whose diagonal is tiny."""
+        found = solve(right)
+        return found + solve(right - (rows @ found) @ rows - np.r_[0.0, diagonal] * found)
+
+    return refined
+
+
+def _cholesky(matrix: Array, diagonal: Array) -> Callable[[Array], Array] | None:
+    """Solve with ``matrix + diag(diagonal)``, which overwrites `matrix`."""
+    np.fill_diagonal(matrix, (matrix.diagonal() + diagonal) * (1 + 1e-14))
+    root, failed = dpotrf(matrix.T, overwrite_a=True, clean=False)
+    return None if failed else lambda right: dpotrs(root, right)[0]
