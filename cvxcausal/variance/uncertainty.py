@@ -52,7 +52,8 @@ class Uncertainty:
     def skewness(self) -> Array:
         """Estimate each pooled value's skewness, from the third moment of its units' influence."""
         parts = self.variance.covariance(self.analysis, next(self.analysis.batches())).deviations
-        return ratio((parts**3).sum(axis=0), (parts**2).sum(axis=0) ** 1.5)
+        squares = parts * parts  # A third power takes many times as long as two products.
+        return ratio((squares * parts).sum(axis=0), squares.sum(axis=0) ** 1.5)
 
     def influence(self) -> Array:
         """Give each row's influence on each value."""

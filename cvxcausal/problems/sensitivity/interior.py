@@ -15,7 +15,7 @@ from cvxcausal.linalg.arrays import Array
 from cvxcausal.linalg.whitening import DesignMatrix
 
 _MOST_STEPS = 200
-_GAP = 1e-12
+_GAP, _ROUGH_GAP = 1e-12, 0.02
 #: A step goes this share of the way to the boundary.
 _REACH = 0.9995
 
@@ -61,11 +61,17 @@ class ExtendedDesign(NamedTuple):
 
 
 def interior_point(
-    design: DesignMatrix | ExtendedDesign, y: Array, q: Array, level: float, budget: StepBudget
+    design: DesignMatrix | ExtendedDesign,
+    y: Array,
+    q: Array,
+    level: float,
+    budget: StepBudget,
+    rough: bool = False,
 ) -> QuantilePlane:
     """Take Mehrotra's steps from equal ranks, which are feasible.
 
-    `y` should be residuals from a first guess, of size about 1.
+    `y` should be residuals from a first guess, of size about 1. A `rough` answer places the
+    plane to a small share of that size, in about half of the steps.
     """
     q, start = q / q.sum(), 1 - level
     # The two lines hold each rank's distances from 0 and from 1, and those bounds' multipliers.
@@ -74,7 +80,7 @@ def interior_point(
     coefficients = np.zeros_like(design.rmatvec(q))
     gap = float(q @ np.einsum("ij,ij->j", slacks, prices))
     for _ in range(_MOST_STEPS):
-        if budget.limit_reached or not gap > _GAP * start * level:
+        if budget.limit_reached or not gap > (_ROUGH_GAP if rough else _GAP) * start * level:
             break
         rates = prices / slacks
         give = 1 / (rates[0] + rates[1])

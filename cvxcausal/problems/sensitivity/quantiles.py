@@ -59,19 +59,24 @@ class QuantileRegression(NamedTuple):
         guess = QuantileRegression(_rows_of(design, drawn), *parts, level).solve(budget)
         error = np.sqrt(level * (1 - level) * design.shape[1] / n_drawn)
         n_band = max(int(2 * _BAND * error * n_rows), 20 * design.shape[1])
-        return self._refine(guess.coefficients, n_band, budget)
+        return self._refine(guess.coefficients, n_band, budget, n_band > 2 * _FEW_ROWS)
 
-    def _refine(self, guess: Array, n_band: int, budget: StepBudget) -> QuantilePlane:
-        """Let the band grow until no row outside it is on the wrong side."""
+    def _refine(
+        self, guess: Array, n_band: int, budget: StepBudget, rough: bool = False
+    ) -> QuantilePlane:
+        """Let the band grow until no row outside it is on the wrong side.
+
+        A wide band is solved only to a `rough` answer, about which a narrow band is then drawn.
+        """
         counted, residuals = self.weights > 0, self.outcome - self.design.matvec(guess)
         in_band = _least(np.abs(residuals) / self.norms, counted, n_band)
         while True:
-            plane = self._solve_band(in_band, guess, residuals, budget)
+            plane = self._solve_band(in_band, guess, residuals, budget, rough)
             found = self.outcome - self.design.matvec(plane.coefficients)
             outside = counted & ~in_band
-            misplaced = outside & (np.abs((found > 0) - plane.ranks) > 1e-9)
+            misplaced = outside & (np.abs((found > 0) - plane.ranks) > (0.5 if rough else 1e-9))
             n_misplaced = np.count_nonzero(misplaced)
-            if not n_misplaced or budget.limit_reached:
+            if not (n_misplaced or rough) or budget.limit_reached:
                 return plane
             if n_band > 50 * n_misplaced and n_band > _FEW_ROWS:
                 # The plane is nearly right, so a narrow band about it is enough.
@@ -84,7 +89,7 @@ class QuantileRegression(NamedTuple):
             in_band |= misplaced
 
     def _solve_band(
-        self, in_band: Mask, guess: Array, residuals: Array, budget: StepBudget
+        self, in_band: Mask, guess: Array, residuals: Array, budget: StepBudget, rough: bool = False
     ) -> QuantilePlane:
         """Solve with one rank for all rows above the band, and one for all below it."""
         rows, is_above = np.flatnonzero(in_band), residuals > 0
@@ -102,7 +107,7 @@ class QuantileRegression(NamedTuple):
             design = ExtendedDesign(near, sums / totals[:, None])
             far = np.where(list(merged), _FAR, -_FAR)
             weights, values = np.r_[weights, totals], np.r_[values, far]
-        found = interior_point(design, values, weights, self.level, budget)
+        found = interior_point(design, values, weights, self.level, budget, rough)
         of_side = dict(zip(merged, found.ranks[len(rows) :], strict=True))
         ranks = np.where(is_above, of_side.get(True, 1.0), of_side.get(False, 0.0))
         ranks[rows] = found.ranks[: len(rows)]
