@@ -29,6 +29,9 @@ class FrameEncoding:
     @classmethod
     def learn(cls, frame: pd.DataFrame, allow_missing: bool) -> tuple[Self, Array]:
         """Find the levels in `frame`, and encode it."""
+        # Checking a million levels' spellings takes seconds, so a hopeless size is refused first.
+        categories = frame.select_dtypes("category")
+        _require_room(len(frame), sum(n for n in categories.nunique() if n > 2))
         columns = [
             read_column(series, False, allow_missing, _MISSING_REMEDY)
             for _, series in frame.items()
@@ -67,7 +70,7 @@ class FrameEncoding:
 
     def _stack(self, columns: list[Column], n_rows: int) -> Array:
         width = sum(1 if each is None else len(_indicated(each)) for each in self.levels.values())
-        require_dense(n_rows, width, copies=3)  # with a fold's rows, and a learner's own copy
+        _require_room(n_rows, width)
         return np.column_stack(
             [
                 self._indicators(item) if isinstance(item, Factor) else item.values
@@ -97,6 +100,10 @@ class FrameEncoding:
                 table[row, position[level]] = 1
         table[-1] = np.nan  # the row that the code for missing, -1, selects
         return table[factor.codes]
+
+
+def _require_room(n_rows: int, width: int) -> None:
+    require_dense(n_rows, width, copies=3)  # with a fold's rows, and a learner's own copy
 
 
 def _indicated(levels: tuple[Any, ...]) -> tuple[Any, ...]:
