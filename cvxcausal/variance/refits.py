@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -20,6 +21,19 @@ _JOB_CELLS = 2**21
 Outcome = Array | tuple[str, str]
 
 
+@dataclass(frozen=True, eq=False)
+class _Resampling:
+    """What every job needs."""
+
+    analysis: Analysis
+    required: Mask
+    row_weights: Callable[[int], Array]
+
+    def __sizeof__(self) -> int:
+        """Dask gets an argument that says it is large only once, and not with every job."""
+        return self.analysis.fit.weights.nbytes
+
+
 def run_replicates(
     analysis: Analysis,
     row_weights: Callable[[int], Array],
@@ -34,10 +48,8 @@ def run_replicates(
     if not analysis.fit.sample.design.by:  # A small domain is absent from some replicates.
         required[len(analysis.estimator.names) :] = False
     numbers, size = range(count), -(-count // _JOBS)
-    jobs = [
-        (analysis, required, row_weights, numbers[start : start + size], seed)
-        for start in numbers[::size]
-    ]
+    shared = _Resampling(analysis, required, row_weights)
+    jobs = [(shared, numbers[start : start + size], seed) for start in numbers[::size]]
     done = run_in_parallel(_run, jobs, n_jobs, progress, label)
     return [outcome for job in done for outcome in job]
 
@@ -48,13 +60,8 @@ def all_values(estimate: Estimate) -> Array:
     return estimate.values if means is None else np.concatenate([estimate.values, means.values])
 
 
-def _run(
-    analysis: Analysis,
-    required: Mask,
-    row_weights: Callable[[int], Array],
-    numbers: range,
-    seed: int | None,
-) -> list[Outcome]:
+def _run(shared: _Resampling, numbers: range, seed: int | None) -> list[Outcome]:
+    analysis, required, row_weights = shared.analysis, shared.required, shared.row_weights
     draws: Iterable[Array] = map(row_weights, numbers)
     fits: Iterable[WeightFit | None] = [None] * len(numbers)
     if len(numbers) * len(analysis.fit.weights) <= _JOB_CELLS:

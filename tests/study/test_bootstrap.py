@@ -1,5 +1,7 @@
 """The bootstrap: right, repeatable, and honest about replicates that fail."""
 
+from unittest.mock import Mock
+
 import joblib
 import numpy as np
 import pytest
@@ -52,7 +54,7 @@ def test_it_is_seeded_and_the_same_for_any_number_of_workers():
     assert_allclose(draws(n_jobs=2), draws(), 1e-12)
 
 
-def test_it_runs_on_a_dask_cluster():
+def test_it_runs_on_a_dask_cluster_that_gets_the_study_once(monkeypatch):
     distributed = pytest.importorskip("distributed")
     settings = {"n_workers": 2, "threads_per_worker": 1, "dashboard_address": None}
     with (
@@ -60,9 +62,11 @@ def test_it_runs_on_a_dask_cluster():
         distributed.Client(cluster) as client,
         joblib.parallel_config(backend="dask"),
     ):
+        monkeypatch.setattr(client, "scatter", Mock(wraps=client.scatter))
         remote = draws(n_jobs=-1)
         executed = client.run(lambda dask_worker: dask_worker.state.executed_count)
     assert sum(executed.values()) > 0
+    assert client.scatter.call_count == 1
     assert_allclose(remote, draws(), 1e-12)
 
 
