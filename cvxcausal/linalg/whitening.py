@@ -69,6 +69,9 @@ class _WhitenedFactor(Whitened):
         scores = self.features.matvec(slopes) - self.centre @ slopes
         return self.rmatvec(self._shares * scores)[1:]
 
+    def row_norms(self) -> Array:
+        return (self._by_level * self._by_level).sum(axis=1) + (self._rest * self._rest).sum(axis=1)
+
     def hats(self, w: Array, averaging: Any = None) -> tuple[Array, Array]:
         local, rest = self._by_level, self._rest
         weighted = (local * w[:, None]).T.tocsr()

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 
 from cvxcausal.data.sample import Sample
 from cvxcausal.errors import InputError, SolveError
@@ -26,7 +27,10 @@ _PERFECT_LOSS = 1e-6
 
 @dataclass(frozen=True, eq=False)
 class _LogisticFit(Scores):
-    """Scores with the whitened terms behind them, and the inverse of the information there."""
+    """Scores with the whitened terms behind them, and the inverse of the information there.
+
+    With a large factor, that is a multiple of the identity, and is stored as the number alone.
+    """
 
     design: Whitened
     inverse_information: Array
@@ -89,6 +93,8 @@ class _LogLoss(Oracle):
 
     def coarse(self, near: Point | None = None) -> "_LogLoss | None":
         design = self._design
+        if _is_by_level(design, self._n_arms):  # A sample would bring its dense Hessian.
+            return None
         if near is not None or not (drawn := weighted_sample(design.shape, self._shares)):
             return None
         return _LogLoss(design.on_rows(drawn[0]), drawn[1], self._arms[drawn[0]], self._n_arms)
@@ -120,13 +126,17 @@ class LogisticScores(Scorer):
         lines = np.zeros((1, 1 + len(whitened), 1 + len(design.centre)))
         lines[0, 1:, 1:] = slopes = (design.basis @ whitened[:, 1:].T).T
         lines[0, 1:, 0] = whitened[:, 0] - slopes @ design.centre
+        if _is_by_level(design, len(point.scores)):
+            variances = shares * point.scores[0] * point.scores[1]
+            design, inverse = whiten(design.features, variances), np.array(1 / variances.sum())
+            return _LogisticFit(point.scores.T, lines, design, inverse)
         return _LogisticFit(point.scores.T, lines, design, _inverse(loss.hessian(point)))
 
     def pullback(self, sample: Sample, scores: Scores, on_log_scores: Array) -> Array:
         assert isinstance(scores, _LogisticFit)
         probabilities = scores.probabilities
         on_logits = _on_logits(on_log_scores, probabilities)
-        response = scores.inverse_information @ scores.design.rmatvec(on_logits.T).T.ravel()
+        response = scores.inverse_information.dot(scores.design.rmatvec(on_logits.T).T.ravel())
         changes = _errors(sample, probabilities) * _logits(scores.design, response)
         return functools.reduce(np.add, changes) * (sample.sampling / sample.sampling.sum())
 
@@ -141,9 +151,14 @@ class LogisticScores(Scorer):
             _errors(sample, probabilities).T,
         )
         width, leverage = design.shape[1], np.zeros(len(errors))
-        inverse = scores.inverse_information.reshape(errors.shape[1], width, -1, width)
+        inverse = scores.inverse_information
         for j, k in itertools.product(range(errors.shape[1]), repeat=2):
-            leverage -= on_logits[:, j] * errors[:, k] * design.quadratic_forms(inverse[j, :, k])
+            if inverse.ndim:
+                block = inverse.reshape(errors.shape[1], width, -1, width)[j, :, k]
+                forms = design.quadratic_forms(block)
+            else:
+                forms = inverse * design.row_norms()
+            leverage -= on_logits[:, j] * errors[:, k] * forms
         leverage = (leverage * sample.sampling / sample.sampling.sum()).clip(0)
         # Leaving a row out raises its influence by that share, and the variance by its square.
         return 1 - 1 / (1 + leverage) ** 2
@@ -152,6 +167,11 @@ class LogisticScores(Scorer):
         if resampled:
             return super().counted(resampled)
         return "It counts the logistic regression's coefficients as estimated."
+
+
+def _is_by_level(design: DesignMatrix, n_arms: int) -> bool:
+    """Whether whitening, which is quick for a large factor, can stand in for the information."""
+    return n_arms == 2 and sparse.issparse(design.basis)
 
 
 def _inverse(information: Array) -> Array:

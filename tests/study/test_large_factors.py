@@ -8,7 +8,9 @@ from numpy.testing import assert_allclose
 from scipy import sparse
 
 import cvxcausal as cc
+from cvxcausal.linalg import factors, whitening
 from cvxcausal.linalg import features as operators
+from cvxcausal.weighting import logistic
 from tests.study.data import simulated
 
 N_ROWS, N_LEVELS = 24_000, 80
@@ -69,3 +71,23 @@ def test_problems_take_scipy_sparse_features():
     features[5, 9] = np.nan
     with pytest.raises(cc.InputError, match="in column 9, row 5"):
         cc.EntropyBalancing(sparse.csr_matrix(features), target)
+
+
+@pytest.mark.filterwarnings("ignore:Extreme propensity scores")
+@pytest.mark.parametrize(
+    ("terms", "estimand", "has_lone_arms"),
+    [(TERMS, "ATE", False), ("level * x", "ATO", False), (TERMS, "ATT", True)],
+)
+def test_logistic_weights_level_by_level_match_the_whole_information(
+    terms, estimand, has_lone_arms, monkeypatch
+):
+    def found():
+        data = ABSENT if has_lone_arms else DATA
+        fit = cc.inverse_propensity(data, "treat", terms, "logistic", estimand=estimand)
+        return np.r_[fit.weights, fit.effect("y").to_frame().to_numpy().ravel()]
+
+    whole = found()
+    monkeypatch.setattr(factors, "LEAST_LEVELS", 20)
+    monkeypatch.setattr(whitening, "LEAST_LEVELS", 20)
+    monkeypatch.setattr(logistic, "_inverse", None)
+    assert_allclose(found(), whole, rtol=1e-6, atol=1e-6)
