@@ -33,8 +33,9 @@ def table1(
     digits = min(whole_number(digits, "digits", 0), 15)
     sample = _described(fit.sample, covariates, categorical)
     is_share, names = _is_indicator(sample), _group_names(sample, arms)
+    kinds = {str(name): dtype.kind for name, dtype in sample.source.data.dtypes.items()}
     writers = [
-        partial(_share, digits) if share else _mean_writer(sample, term, digits)
+        partial(_share, digits) if share else _mean_writer(sample, term, kinds, digits)
         for term, share in enumerate(is_share)
     ]
     terms = zip(label_terms(sample.terms.names, labels), is_share, strict=True)
@@ -122,9 +123,10 @@ def _share(digits: int, moments: Moments, has_rows: bool) -> str:
     return f"{_count(moments.mean[0] * moments.total)} {percent}" if has_rows else percent
 
 
-def _mean_writer(sample: Sample, term: int, digits: int) -> Callable[[Moments, bool], str]:
+def _mean_writer(
+    sample: Sample, term: int, kinds: dict[str, str], digits: int
+) -> Callable[[Moments, bool], str]:
     """Choose one format for a whole row. Dates and durations, which are seconds, become days."""
-    kinds = {str(name): dtype.kind for name, dtype in sample.source.data.dtypes.items()}
     kind = kinds.get(sample.terms.names[term])
     unit, suffix = (_DAY, " days") if kind in ("M", "m") else (1, "")
     decimals = max(digits, 1 - int(np.floor(np.log10(sample.scale[term] / unit))))
