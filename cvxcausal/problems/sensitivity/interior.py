@@ -5,11 +5,13 @@ Its multipliers are the coefficients of the quantile at `level`. A row's *rank* 
 that plane and 0 below it.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from scipy.linalg.lapack import dpotrf, dpotrs
 
 from cvxcausal.linalg.arrays import Array
 from cvxcausal.linalg.whitening import DesignMatrix
@@ -87,6 +89,7 @@ def interior_point(
         gram = design.gram(q * give)
         # A sample, or the rows near the plane, need not span every column.
         gram.flat[:: len(gram) + 1] += 1e-14 * gram.diagonal().max()
+        solve = _factorised(gram)
         residuals, drift = y - design.matvec(coefficients), slacks[0] - start
 
         # The predictor aims at a gap of zero. The corrector aims at what that showed to be in
@@ -94,7 +97,7 @@ def interior_point(
         aim = np.zeros((2, 1))
         for is_predictor in (True, False):
             pull = residuals + (aim[0] - aim[1])
-            turn: Any = np.linalg.solve(gram, design.rmatvec(q * (give * pull + drift)))
+            turn = solve(design.rmatvec(q * (give * pull + drift)))
             move = give * (pull - design.matvec(turn))
             moves = np.array([move, -move])
             changes = aim - prices - rates * moves
@@ -109,6 +112,12 @@ def interior_point(
         coefficients += dual * turn
         budget.trace.append(gap)
     return QuantilePlane(slacks[0], coefficients)
+
+
+def _factorised(gram: Array) -> Callable[[Array], Array]:
+    """Give the solver of a step's two systems. Rounding can leave the matrix indefinite."""
+    root, failed = dpotrf(gram.T, clean=False)
+    return lambda right: np.linalg.solve(gram, right) if failed else dpotrs(root, right)[0]
 
 
 def _step_length(values: Array, changes: Array) -> float:
