@@ -52,8 +52,9 @@ class Distribution:
 
     def at(self, probabilities: Array) -> Array:
         """Give quantiles, which are infinite where a probability is not between 0 and 1."""
-        inside = self._support[self._places(probabilities.clip(0, 1))]
-        return np.select([probabilities <= 0, probabilities > 1], [-np.inf, np.inf], inside)
+        found = self._support.take(self._places(probabilities), mode="clip")
+        found[probabilities <= 0], found[probabilities > 1] = -np.inf, np.inf
+        return found
 
     def is_tied(self, quantiles: Array) -> bool:
         """Whether several rows with weight share any of these `quantiles`."""
@@ -75,7 +76,7 @@ class Distribution:
         )
 
     def _places(self, probabilities: Array) -> Index:
-        return np.searchsorted(self._reached, probabilities * (1 - _ROUNDING))
+        return self._reached.searchsorted(probabilities * (1 - _ROUNDING))
 
     def _slopes(self, midpoints: Array) -> Array:
         """Take a secant across a 95% interval's reach. Joining the steps' midpoints spans ties."""
