@@ -5,7 +5,7 @@ in for rows of other arms. That part is the odds of those arms against its own, 
 that a hidden confounder can multiply by up to gamma. For the ATT it is a control's whole weight.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -127,18 +127,20 @@ class SensitivityBounds(Estimator):
     The weights' changes keep the terms' means, so they move an adjusted mean as much as a plain
     one. By the envelope theorem, a shift's derivative in a row's movable weight is that row's loss
     in the quantile regression. If `corrected`, the losses allow for that regression's own fit.
+    `known` gives the point estimate under the original fit, so that no outcome model is refitted.
     """
 
     def __init__(
         self,
         point: Estimator,
+        known: Callable[[], Estimate],
         design: Design,
         movable: MovableWeights,
         bounds: Sequence[Bound],
         corrected: bool,
     ) -> None:
         self.point, self.movable, self.bounds = point, movable, bounds
-        self.corrected = corrected
+        self.corrected, self._known_point = corrected, known
         self.outcome, self.scale, self.resolution = point.outcome, point.scale, point.resolution
         self.names = [f"{name}, {b.side} at {b.gamma:g}" for b in bounds for name in point.names]
         self._pairs = np.array([(arm, design.reference) for arm in design.compared_arms])
@@ -149,7 +151,8 @@ class SensitivityBounds(Estimator):
         self._known_shifts: list[_Shifts] = []
 
     def estimate(self, fit: WeightFit) -> Estimate:
-        point, shifts = self.point.estimate(fit), self._shifts(fit)
+        point = self._known_point() if fit is self.movable.fit else self.point.estimate(fit)
+        shifts = self._shifts(fit)
         assert point.means is not None
         moved = self._moved(point.means.values, [each.sizes for each in shifts])
         return Estimate(
@@ -160,8 +163,7 @@ class SensitivityBounds(Estimator):
 
     def optimism(self) -> Array:
         """Estimate how far each value must move outward to undo the fitting of the quantiles."""
-        fit = self.movable.fit
-        means, shifts = self.point.estimate(fit).means, self._shifts(fit)
+        means, shifts = self._known_point().means, self._shifts(self.movable.fit)
         assert means is not None
         near, far = (
             self._contrasts(self._moved(means.values, [s.sizes + k * s.optimism for s in shifts]))

@@ -8,7 +8,7 @@ that plane and 0 below it.
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from time import perf_counter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.linalg.lapack import dpotrf, dpotrs
@@ -114,7 +114,7 @@ def interior_point(
     return QuantilePlane(slacks[0], coefficients)
 
 
-def _factorised(gram: Array) -> Callable[[Array], Array]:
+def _factorised(gram: Array) -> Callable[[Array], Any]:
     """Give the solver of a step's two systems. Rounding can leave the matrix indefinite."""
     root, failed = dpotrf(gram.T, clean=False)
     return lambda right: np.linalg.solve(gram, right) if failed else dpotrs(root, right)[0]

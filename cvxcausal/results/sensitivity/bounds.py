@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from numbers import Real
 from typing import Any
 
@@ -79,7 +79,10 @@ class _Bounding:
     def _analysis(self, bounds: Sequence[Bound]) -> Analysis:
         point = self.effect._found.analysis
         corrected = self.inference.variance.name == Corrected.name
-        estimator = SensitivityBounds(point.estimator, self.design, self.movable, bounds, corrected)
+        known = partial(getattr, point, "estimate")  # Unlike a lambda, it pickles.
+        estimator = SensitivityBounds(
+            point.estimator, known, self.design, self.movable, bounds, corrected
+        )
         return replace(point, estimator=estimator)
 
 
