@@ -12,6 +12,9 @@ from scipy import sparse
 from cvxcausal.linalg.arrays import Array, Index
 from cvxcausal.linalg.features import Features
 from cvxcausal.linalg.nearest_mean import nearest_mean
+from cvxcausal.problems.balancing.closed_forms.cost import ImbalanceCost
+from cvxcausal.problems.balancing.closed_forms.reading import UnrecognisedError
+from cvxcausal.problems.balancing.closed_forms.separation import separation
 from cvxcausal.problems.conic.auxiliary import solve_auxiliary
 
 #: A proof must hold by this many SDs, so that rounding cannot undo it.
@@ -83,6 +86,9 @@ class AttainableMeans:
         `rules` further constrain the imbalance and, if `by_row`, the weights.
         """
         n_rows, n_terms = self.gaps.shape
+        is_wide = n_terms >= _MANY_TERMS and self.low >= 0
+        if rules and is_wide and not by_row and (proof := self._by_projection(rules)):
+            return proof
         alone = by_row or n_rows <= max(1000, 20 * n_terms * (n_terms >= _MANY_TERMS))
         groups: Index = np.arange(n_rows) if alone else np.zeros(n_rows, np.intp)
         best = Distance(-np.inf, np.inf, np.zeros(n_terms))
@@ -103,6 +109,18 @@ class AttainableMeans:
             if groups.max() == before:
                 break
         return best
+
+    def _by_projection(self, rules: Rules) -> Distance | None:
+        """A proof from a few passes, if the `rules` have a closed form and are far out of reach."""
+        u, held = cp.Variable(len(self.scale)), np.flatnonzero(np.isfinite(self.radius))
+        written = rules(cp.Variable(len(self.base)), u)
+        written += [cp.abs(u[held]) <= self.radius[held]] if len(held) else []
+        try:
+            allowed = ImbalanceCost(cp.Constant(0.0), {str(rule.id): rule for rule in written}, u)
+        except UnrecognisedError:
+            return None
+        found = separation(self.gaps, self.scale, allowed, self.deadline)
+        return found and Distance(found[0], np.inf, found[1])
 
     def _pooled(
         self, groups: Index, rules: Rules | None, precision: float

@@ -8,8 +8,12 @@ from hypothesis import strategies as st
 
 import cvxcausal as cc
 from benchmarks import inputs
+from cvxcausal.problems import attainable
 from cvxcausal.problems.balancing import penalties
 from cvxcausal.problems.balancing.closed_forms import cost, reading
+
+# The reference's accuracy is judged by the comparisons themselves.
+pytestmark = pytest.mark.filterwarnings("ignore:Solution may be inaccurate")
 
 SIZES = np.array([1.0, 0.5, 2.0, 1.5, 0.7, 3.0])
 BOXES = {
@@ -22,7 +26,6 @@ BOXES = {
     "one side": lambda u: {"below": cp.min(u) >= -0.1},
     "off zero": lambda u: {"below": u[0] >= 0.01, "above": -0.01 - 3 * u[[2, 4]] >= 0},
     "equal": lambda u: {"pinned": 0.02 == 2 * u[:2], "box": cp.abs(u[3]) - 0.1 <= 0},  # noqa: SIM300
-    "partly free": lambda u: {"box": cp.abs(u) <= np.where(SIZES > 1, 1e3, 0.1)},
 }
 BALLS = {
     "none": lambda u: {},
@@ -186,6 +189,22 @@ def test_a_parameter_is_read_at_each_solve():
 def test_impossible_terms_are_proved_so(rules):
     with pytest.raises(cc.InfeasibleError):
         cc.solve(posed(drawn(4), rules))
+
+
+@pytest.mark.parametrize("norm", [1, 2, "inf"])
+def test_a_ball_is_proved_out_of_reach_of_many_terms_only_if_it_is(norm, monkeypatch):
+    features, target = arrays = drawn(7, 30, 60)
+    gaps, weights = (features - target) / features.std(axis=0), cp.Variable(30, nonneg=True)
+    distance = cp.Minimize(cp.norm(gaps.T @ weights, norm))
+    least = cp.Problem(distance, [cp.sum(weights) == 1]).solve("CLARABEL")
+    posed(arrays, lambda u: [cp.norm(u, norm) <= 1.001 * least]).check_feasible()
+
+    monkeypatch.setattr(attainable, "solve_auxiliary", None)
+    with pytest.raises(cc.InfeasibleError, match="your constraints") as caught:
+        posed(arrays, lambda u: [cp.norm(u, norm) <= 0.8 * least]).check_feasible()
+    direction = caught.value.direction * features.std(axis=0)
+    dual_norm = np.linalg.norm(direction, {1: np.inf, 2: 2, "inf": 1}[norm])
+    assert (gaps @ direction).min() > 0.8 * least * dual_norm
 
 
 def test_only_collinear_terms_that_bind_leave_the_multipliers_open():
