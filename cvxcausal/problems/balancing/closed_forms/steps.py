@@ -16,7 +16,7 @@ from cvxcausal.problems.balancing.closed_forms.cost import ImbalanceCost, Proxim
 from cvxcausal.problems.balancing.data import BalancingData
 from cvxcausal.problems.proximal import Step
 
-_MOST_MOVES = 50
+_MOST_MOVES = 100
 #: The share of the model's gradient that a step may leave. The next step removes it.
 _LEFT_OVER = 1e-2
 
@@ -46,13 +46,16 @@ class ModelStep:
 
     def find(self) -> Step | None:
         """The step; None if the iteration does not settle."""
-        trial = self._trial(self._x)
+        trial, damping = self._trial(self._x), 0.0
         for _ in range(_MOST_MOVES):
             if trial.is_close:
                 return trial.step._replace(duals=self._cost.duals(trial.at))
             if not np.isfinite(trial.envelope):
                 break
-            trial = self._search(trial, trial.step.x + self._move(trial) - trial.start)
+            direction = trial.step.x + self._move(trial, damping) - trial.start
+            trial, length = self._search(trial, direction)
+            # More terms than rows make the Hessian singular, and its moves far too long.
+            damping = max(4 * damping, 1e-7 * self._curvature) if length < 0.3 else damping / 4
         return None
 
     def _trial(self, start: Array) -> _Trial:
@@ -70,12 +73,12 @@ class ModelStep:
         is_close = excess @ move <= turn @ move / 2 and worst <= _LEFT_OVER * np.abs(turn).max()
         return _Trial(start, at, step, excess, float(envelope), is_close or worst <= noise)
 
-    def _search(self, trial: _Trial, direction: Array) -> _Trial:
+    def _search(self, trial: _Trial, direction: Array) -> tuple[_Trial, float]:
         """Go the whole way if that lowers the envelope, and otherwise to its least on the way."""
         whole = self._trial(trial.start + direction)
         overshoots = trial.excess @ direction < 0 < whole.excess @ direction
         if whole.is_close or whole.envelope < trial.envelope or not overshoots:
-            return whole
+            return whole, 1.0
         tried = {0.0: trial, 1.0: whole}
 
         def slope(length: float) -> float:
@@ -83,11 +86,14 @@ class ModelStep:
                 tried[length] = self._trial(trial.start + length * direction)
             return float(np.nan_to_num(tried[length].excess @ direction))
 
-        return tried[brentq(slope, 0.0, 1.0, xtol=1e-300, rtol=1e-2, disp=False)]
+        length = brentq(slope, 0.0, 1.0, xtol=1e-300, rtol=1e-2, disp=False)
+        return tried[length], length
 
-    def _move(self, trial: _Trial) -> Array:
+    def _move(self, trial: _Trial, damping: float) -> Array:
         """The change in the multipliers that removes the excess, if no term meets another kink."""
         at, excess, model = trial.at, trial.excess, self._model
+        if damping:
+            model = model.plus(np.full(len(excess), damping))
         give = self._padded(self._cost.give(at)[self._loose] * self._unit**2)
         is_free = np.isinf(give)
         give[is_free] = 0.0
