@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 from scipy import sparse
 
 import cvxcausal as cc
-from cvxcausal.linalg import factors, whitening
+from cvxcausal.linalg import factors
 from cvxcausal.linalg import features as operators
 from cvxcausal.weighting import logistic
 from tests.study.data import simulated
@@ -88,6 +88,5 @@ def test_logistic_weights_level_by_level_match_the_whole_information(
 
     whole = found()
     monkeypatch.setattr(factors, "LEAST_LEVELS", 20)
-    monkeypatch.setattr(whitening, "LEAST_LEVELS", 20)
     monkeypatch.setattr(logistic, "_inverse", None)
     assert_allclose(found(), whole, rtol=1e-6, atol=1e-6)
