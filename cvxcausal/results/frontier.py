@@ -13,6 +13,7 @@ from cvxcausal.linalg.moments import effective_size
 from cvxcausal.problems.inputs import as_tolerance
 from cvxcausal.results import diagnostics, table
 from cvxcausal.results.effect import Effect
+from cvxcausal.solvers.parallel import progress_bar
 from cvxcausal.solvers.tolerance_path import solve_tolerances, walk_path
 from cvxcausal.weighting.balancing import BalancedFit
 from cvxcausal.weighting.base import Cell, Solved, WeightFit
@@ -25,7 +26,7 @@ _UNSOLVED = np.nan, np.nan
 
 
 def tolerance_frontier(
-    fit: WeightFit, tolerances: Any, effect_of: Callable[[WeightFit], Effect] | None
+    fit: WeightFit, tolerances: Any, effect_of: Callable[[WeightFit], Effect] | None, progress: bool
 ) -> pd.DataFrame:
     """Tabulate the fit at each tolerance, with the effect that `effect_of` finds there."""
     tolerances = _DEFAULT_TOLERANCES if tolerances is None else tolerances
@@ -34,7 +35,9 @@ def tolerance_frontier(
     if isinstance(fit, BalancedFit) and _has_plain_cells(fit):
         path = _followed(fit, tolerances, effect_of is not None)
     lines: list[dict[str, Any]] = [{}] * len(tolerances)
-    for place, status, (ess, imbalance), other in path:
+    for place, status, (ess, imbalance), other in progress_bar(
+        path, len(lines), progress, "Frontier"
+    ):
         line = {"tolerance": tolerances[place], "status": status}
         lines[place] = line = line | {"ess": ess, "max_imbalance": imbalance}
         if other is not None and effect_of is not None:

@@ -1,13 +1,14 @@
 """What the weights left undone, by term. Differences that chance would explain are passed over."""
 
+import math
 from collections.abc import Mapping
 
 import numpy as np
 
-from cvxcausal.linalg.arrays import Array
+from cvxcausal.linalg.arrays import Array, largest, smallest
 from cvxcausal.linalg.moments import effective_size
 from cvxcausal.results import table
-from cvxcausal.results.ks_distance import largest_gaps
+from cvxcausal.results.ks_distance import ks_distances
 from cvxcausal.weighting.base import WeightFit
 
 #: The least SMD, KS distance or share of the weight that is worth a note.
@@ -28,13 +29,15 @@ def leftovers(fit: WeightFit) -> list[str]:
     shapes: dict[str, float] = {}
     outside: dict[str, float] = {}
     groups = table.groups_of(sample, sample.gather(fit.weights), sample.cohorts)
-    for first, second in ((groups[a], groups[b]) for a, b in table.group_pairs(sample)):
-        noise = max(noise, sum(g.moments.squares / g.moments.total**2 for g in (first, second)))
-        if first.blocks and second.blocks:
-            for j in np.flatnonzero(~sample.terms.two_valued).tolist():
-                ks, share = _compare(_thinned(first, j), _thinned(second, j), len(names))
-                shapes[names[j]] = max(shapes.get(names[j], 0), ks)
-                outside[names[j]] = max(outside.get(names[j], 0), share)
+    pairs = table.group_pairs(sample)
+    for pair in pairs:
+        noise = max(
+            noise, sum(groups[g].moments.squares / groups[g].moments.total ** 2 for g in pair)
+        )
+    if all(group.blocks for group in groups):
+        for j in np.flatnonzero(~sample.terms.two_valued).tolist():
+            thinned = [_thinned(group, j) for group in groups]
+            shapes[names[j]], outside[names[j]] = _compare(thinned, pairs, len(names))
     least = np.clip(2 * np.sqrt(noise * len(sample.cohorts)), _NOTABLE, _LARGE_SMD)
     unbalanced = {name: gap for name, gap in zip(names, gaps, strict=True) if gap > least}
     shapes = {name: ks for name, ks in shapes.items() if name not in unbalanced}
@@ -67,20 +70,29 @@ def _thinned(group: table.Group, term: int) -> tuple[Array, Array]:
 
 
 def _compare(
-    one: tuple[Array, Array], other: tuple[Array, Array], n_terms: int
+    groups: list[tuple[Array, Array]], pairs: list[tuple[int, int]], n_terms: int
 ) -> tuple[float, float]:
-    """Give the KS distance and the most weight outside the other's range, each 0 unless notable."""
-    if not (len(one[0]) and len(other[0])):
-        return 0.0, 0.0
-    (ks,) = largest_gaps(np.r_[one[0], other[0]], [np.r_[one[1], -other[1]]])
-    noise = 1 / effective_size(one[1]) + 1 / effective_size(other[1])
-    # Two samples of one distribution pass this limit, in any of the terms, once in 200 times.
-    by_chance = np.sqrt(noise * np.log(400 * n_terms) / 2)
-    share = max(
-        weights[(values < rest.min()) | (values > rest.max())].sum()
-        for (values, weights), (rest, _) in ((one, other), (other, one))
-    )
-    return ks * (ks > max(_NOTABLE, by_chance)), share * (share > max(_NOTABLE, 8 * noise))
+    """Give the largest notable KS distance in a pair, and share outside the other's range, or 0."""
+    pairs = [pair for pair in pairs if all(len(groups[g][0]) for g in pair)]
+    values, shares = zip(*groups, strict=True)
+    noises = {g: 1 / effective_size(shares[g]) for g in set().union(*pairs)}
+    ranges = {g: (smallest(values[g]), largest(values[g])) for g in noises}
+    # Among many groups, one look at them all usually clears every pair.
+    most = np.inf
+    if len(noises) > 2:
+        (most,) = ks_distances([values[g] for g in noises], [[shares[g] for g in noises]])
+    distance = outside = 0.0
+    for a, b in pairs:
+        noise = noises[a] + noises[b]
+        # Two samples of one distribution pass this limit, in any of the terms, once in 200 times.
+        limit = max(_NOTABLE, distance, math.sqrt(noise * math.log(400 * n_terms) / 2))
+        if most > limit:
+            (ks,) = ks_distances([values[a], values[b]], [[shares[a], shares[b]]])
+            distance = ks if ks > limit else distance
+        for own, (low, high) in (a, ranges[b]), (b, ranges[a]):
+            share = shares[own][(values[own] < low) | (values[own] > high)].sum()
+            outside = max(outside, share * (share > max(_NOTABLE, 8 * noise)))
+    return distance, outside
 
 
 def _listed(sizes: Mapping[str, float], unit: str) -> str:

@@ -14,7 +14,7 @@ from cvxcausal.data.terms import Expansion, Terms, build_terms
 from cvxcausal.linalg.arrays import Array, Mask
 from cvxcausal.linalg.features import Features
 from cvxcausal.linalg.moments import Moments, pool, weighted_moments
-from cvxcausal.results.ks_distance import largest_gaps
+from cvxcausal.results.ks_distance import ks_distances
 
 
 class Group(NamedTuple):
@@ -103,6 +103,11 @@ def group_pairs(sample: Sample) -> list[tuple[int, int]]:
     return [(arm, len(design.arms)) for arm in design.arms]
 
 
+def common_group(pairs: list[tuple[int, int]]) -> int | None:
+    """Give a group that is in every pair; None where every group is paired with every other."""
+    return min(set.intersection(*map(set, pairs)), default=None)
+
+
 def _table(sample: Sample, weights: Array, cohorts: Sequence[int], ks: bool) -> pd.DataFrame:
     stages = {"before": sample.sampling, "after": weights}
     compared = {stage: groups_of(sample, own, cohorts) for stage, own in stages.items()}
@@ -167,27 +172,19 @@ def _variance_ratios(groups: list[Group], pairs: list[tuple[int, int]], two_valu
 
 
 def _ks(terms: Terms, stages: list[list[Group]], pairs: list[tuple[int, int]]) -> Array:
-    """Give the largest gap between distribution functions, sorting each term only once."""
+    """Give the largest gap between the distribution functions of any of the `pairs`."""
     gaps = np.full((len(stages), len(terms.names)), np.nan)
     if not all(group.blocks for group in stages[0]):
         return gaps
-    signed = [
-        np.concatenate(
-            [
-                part * ((g == a) - (g == b)) / group.moments.total
-                for g, group in enumerate(groups)
-                for part in group.weights
-            ]
-        )
+    shares = [
+        [np.concatenate(group.weights) / group.moments.total for group in groups]
         for groups in stages
-        for a, b in pairs
     ]
     for stage, groups in enumerate(stages):  # With two values, the gap is the difference in shares.
         gaps[stage] = np.abs(_differences(groups, pairs)) / terms.steps
     for j in np.flatnonzero(~terms.two_valued).tolist():
-        values = np.concatenate([block.column(j) for group in stages[0] for block in group.blocks])
-        largest = largest_gaps(values, signed)
-        gaps[:, j] = np.reshape(largest, (len(stages), -1)).max(axis=1)
+        values = [np.concatenate([block.column(j) for block in g.blocks]) for g in stages[0]]
+        gaps[:, j] = ks_distances(values, shares, common_group(pairs))
     return gaps
 
 

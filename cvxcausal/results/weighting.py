@@ -314,7 +314,9 @@ class Weighting(Outcomes, Reported):
         """List the `n` heaviest rows of each reweighted level, with their share of its weight."""
         return diagnostics.extreme_weights(self.fit, n)
 
-    def frontier(self, tolerances: Any = None, outcome: Any = None) -> pd.DataFrame:
+    def frontier(
+        self, tolerances: Any = None, outcome: Any = None, *, progress: bool = True
+    ) -> pd.DataFrame:
         """Refit at several tolerances, to see what balance costs in effective sample size.
 
         Parameters
@@ -323,6 +325,8 @@ class Weighting(Outcomes, Reported):
             Each applies to every term that the fit did not free. The default runs from 0 to 0.2.
         outcome : column name, Series or array, optional
             Add the pooled effect or mean, with its standard error and 95% interval.
+        progress : bool
+            Show a progress bar on a long path.
 
         Returns
         -------
@@ -333,7 +337,7 @@ class Weighting(Outcomes, Reported):
         """
         estimate = Weighting.effect if self._sample.design.has_treatment else Weighting.mean
         effect_of = None if outcome is None else lambda fit: estimate(Weighting(fit), outcome)
-        return tolerance_frontier(self.fit, tolerances, effect_of)
+        return tolerance_frontier(self.fit, tolerances, effect_of, progress)
 
     def summary(self) -> Report:
         """Describe the weights, the balance and the certificate, as text that a notebook styles."""

@@ -37,6 +37,11 @@ def kept_warning_filters() -> Iterator[None]:
                 _saved_filters.close()
 
 
+def progress_bar(items: Iterable[Any] | None, total: int, shown: bool, label: str | None) -> tqdm:
+    """A bar that appears only if the work takes a while, and then leaves no trace."""
+    return tqdm(items, label, total, leave=False, disable=not shown, delay=PROGRESS_DELAY)
+
+
 class _ParallelWithBar(Parallel):
     """Every backend calls `print_progress` as jobs finish, but not all can return a generator."""
 
@@ -60,7 +65,5 @@ def run_in_parallel(
     """
     calls = [delayed(function)(*job) for job in jobs]
     parallel = _ParallelWithBar(n_jobs)
-    with tqdm(
-        desc=label, total=len(calls), delay=PROGRESS_DELAY, leave=False, disable=not progress
-    ) as parallel.bar:
+    with progress_bar(None, len(calls), progress, label) as parallel.bar:
         return parallel(calls)

@@ -44,7 +44,8 @@ class _LogLoss(Oracle):
     def __init__(self, design: DesignMatrix, shares: Array, arms: Index, n_arms: int) -> None:
         self._design, self._shares, self._arms, self._n_arms = design, shares, arms, n_arms
         self._observed = shares * _indicators(arms, n_arms)
-        self.hessian_cost = hessian_cost(design.shape, design.features.n_stored)
+        # The information has a block for each pair of arms, and a pass serves every arm.
+        self.hessian_cost = hessian_cost(design.shape, design.features.n_stored) * n_arms / 2
         self.large = design.shape[0] * design.shape[1] > LARGE_CELLS
 
     def aim_for(self, goal: float) -> None:

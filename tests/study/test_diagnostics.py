@@ -200,6 +200,22 @@ def test_a_frontier_has_the_effects_own_interval(treatment, suffix):
     assert [line[f"conf_low{suffix}"], line[f"conf_high{suffix}"]] == pytest.approx(limits)
 
 
+@pytest.mark.parametrize("kind", ["normal", "heavy", "ties"])
+@pytest.mark.parametrize("n_rows", [600, 30_000])
+@pytest.mark.parametrize("focal", [None, 2])
+def test_ks_among_many_arms_is_the_largest_of_the_compared_pairs(kind, n_rows, focal):
+    rng = np.random.default_rng(4)
+    arm = rng.integers(5, size=n_rows)
+    x = rng.standard_normal(n_rows) + 0.1 * arm
+    x = x.round(1) if kind == "ties" else np.exp(3 * x) if kind == "heavy" else x
+    data, estimand = pd.DataFrame({"x": x, "arm": arm.astype(str)}), "ATT" if focal else "ATE"
+    data["arm"] = "level " + data["arm"]
+    fit = cc.balance(data, "arm", ["x"], estimand, focal=focal and f"level {focal}", tolerance=1)
+    pairs = [(a, b) for a in range(5) for b in range(a) if focal in (None, a, b)]
+    expected = max(ks_2samp(x[arm == a], x[arm == b]).statistic for a, b in pairs)
+    assert fit.balance_table().loc["x", "ks_before"] == pytest.approx(expected)
+
+
 @pytest.mark.parametrize("kind", ["normal", "heavy", "ties", "outlier", "nested"])
 def test_ks_on_many_rows_is_that_of_the_weighted_distribution_functions(kind):
     rng = np.random.default_rng(3)
