@@ -14,14 +14,13 @@ import numpy as np
 import pandas as pd
 from joblib import cpu_count
 from threadpoolctl import threadpool_info
-from tqdm import tqdm
 
 from cvxcausal.errors import InputError
 from cvxcausal.linalg.arrays import Array
 from cvxcausal.problems import Problem
 from cvxcausal.solvers import Solver
 from cvxcausal.solvers.attempts import Attempt, Runner, Task, attempt_here, isolated
-from cvxcausal.solvers.parallel import PROGRESS_DELAY
+from cvxcausal.solvers.parallel import progress_bar
 from cvxcausal.solvers.registry import FAST_SOLVERS, get_solver, list_solvers, require_problem
 from cvxcausal.solvers.solving import FORMS, require_settings
 
@@ -166,9 +165,7 @@ def compare(
     ]
 
     rows = []
-    bar = tqdm(
-        total=len(problems) * len(runs), delay=PROGRESS_DELAY, leave=False, disable=not progress
-    )
+    bar = progress_bar(None, len(problems) * len(runs), progress, None)
     with bar, isolated(time_limit) if isolate else nullcontext(attempt_here) as run:
         for name, given in problems.items():
             known = given if isinstance(given, KnownAnswer) else None
