@@ -16,6 +16,7 @@ from sklearn.utils.validation import validate_data
 from cvxcausal.linalg.arrays import Array
 from cvxcausal.linalg.features import DenseFeatures
 from cvxcausal.linalg.moments import weighted_moments
+from cvxcausal.propensity.adaptive_splines import AdaptiveSplines
 
 # Under the unit ridge penalty, these are prior SDs in log-odds: of the contrast between a binary
 # column's two values, and of one bump of a spline.
@@ -75,22 +76,24 @@ def default_regressors(n_rows: int = 1000) -> dict[str, Any]:
     dict of str to regressor
         ``constant`` predicts the mean. ``linear`` is ridge regression that learns its penalty,
         ``spline`` adds a smooth curve in each quantity, and ``trees`` is gradient boosting.
+        ``adaptive`` picks a few kinks, steps and products, and fits them without shrinkage.
     """
     knots, n_trees, depth = (
         (4, 60, 3) if n_rows < 500 else (5, 250, 3) if n_rows < 30_000 else (7, 400, 4)
+    )
+    boosting = partial(
+        HistGradientBoostingRegressor,
+        max_depth=depth,
+        min_samples_leaf=1,
+        l2_regularization=10,
+        tol=0.0,  # any other value would depend on the outcome's unit
     )
     return {
         "constant": DummyRegressor(),
         "linear": make_pipeline(AdditiveBasis(), UnitFreeRidge()),
         "spline": make_pipeline(AdditiveBasis(knots), UnitFreeRidge()),
-        "trees": HistGradientBoostingRegressor(
-            learning_rate=0.15,
-            max_iter=n_trees,
-            max_depth=depth,
-            min_samples_leaf=1,
-            l2_regularization=10,
-            tol=0.0,  # any other value would depend on the outcome's unit
-        ),
+        "trees": boosting(learning_rate=0.15, max_iter=n_trees),
+        "adaptive": AdaptiveSplines(boosting(learning_rate=0.1, max_iter=n_trees // 3)),
     }
 
 

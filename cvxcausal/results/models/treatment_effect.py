@@ -17,6 +17,8 @@ from cvxcausal.results.effect import Effect
 from cvxcausal.results.inference import Inference, later_column
 
 _DEFAULT_FOLDS = 5
+#: The stack is fitted once for each of those folds, and its own only have to weigh five learners.
+_STACK_FOLDS = 3
 
 
 def treatment_effect(
@@ -60,7 +62,7 @@ def treatment_effect(
     is_stack = isinstance(model, str) and model == "stack"
     folds = _folds(cross_fit, by_default=model is None or is_stack or not inference.fit.solved)
     if is_stack:
-        model = StackedRegressor(progress=False, random_state=inference.seed)
+        model = StackedRegressor(cv=_STACK_FOLDS, progress=False, random_state=inference.seed)
     regressor = RelaxedLasso() if model is None else model
     known = sample.on_frame(later_column(sample, outcome, "outcome").notna().to_numpy())
     clusters = inference.units.clusters
