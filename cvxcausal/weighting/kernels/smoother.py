@@ -40,9 +40,10 @@ class KernelSmoother(WeightedRegression):
     def __init__(self, columns: Array, shares: Array, exact: Array, least_penalty: float) -> None:
         self.shares, self._columns, self._exact, n_terms = shares, columns, exact, len(exact)
         features, centre = as_features(columns), shares @ columns
-        covariance = features.centred(centre).gram(shares)
-        binding = (columns[:, :n_terms] - centre[:n_terms]) @ exact
-        explained = (shares * binding.T) @ columns[:, n_terms:]
+        covariance = features.sum_blocks(
+            lambda rows, block: block.centred(centre).gram(shares[rows])
+        )
+        explained = exact.T @ covariance[:n_terms, n_terms:]
         # The coordinates, less what the binding terms explain of them.
         rest = np.r_[-exact @ explained, np.eye(len(centre) - n_terms)]
         variances, axes = np.linalg.eigh(covariance[n_terms:, n_terms:] - explained.T @ explained)
