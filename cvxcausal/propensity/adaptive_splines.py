@@ -20,8 +20,10 @@ _ROUNDS, _NEW_PER_ROUND, _MOST_TERMS, _ROWS_PER_TERM = 4, 200, 100, 5
 _PRICE = 1.8
 #: A product that rests on fewer rows than this would extrapolate wildly.
 _LEAST_ROWS = 8
-#: The search holds every shape on every row, so on long data it sees only this many.
-_SEARCHED_ROWS = 10_000
+#: Among this many columns, the search can afford products of two that predict nothing alone.
+_FEW_COLUMNS = 200
+#: The search holds every shape on every row, so it sees only enough rows to fill these cells of X.
+_SEARCHED_CELLS, _SEARCHED_ROWS = 10**6, (2000, 10_000)
 
 
 class _Shapes(NamedTuple):
@@ -47,7 +49,8 @@ class _Shapes(NamedTuple):
 
     def on(self, X: Array, which: Any) -> Array:
         """Give some of the shapes' values, with a line for each shape."""
-        values = X.T[self.columns[which]] - self.knots[which, None]
+        values = X.T[self.columns[which]]
+        values -= self.knots[which, None]
         values.clip(0, out=values)  # A line is a kink at the column's minimum.
         return np.sign(values, out=values, where=self.kinds[which, None] == _STEP)
 
@@ -72,8 +75,11 @@ class AdaptiveSplines(RegressorMixin, BaseEstimator):
         """Choose the terms and fit them."""
         X, y = validate_data(self, X, y, dtype=np.float64, y_numeric=True)
         weights = np.ones(len(y)) if sample_weight is None else np.asarray(sample_weight, float)
-        rows = np.flatnonzero(weights)
-        rows = rows[np.linspace(0, len(rows) - 1, min(len(rows), _SEARCHED_ROWS)).astype(int)]
+        rows, most = (
+            np.flatnonzero(weights),
+            np.clip(_SEARCHED_CELLS // X.shape[1], *_SEARCHED_ROWS),
+        )
+        rows = rows[np.linspace(0, len(rows) - 1, min(len(rows), most)).astype(int)]
         self.shapes_, self.limits_ = _Shapes.of(X[rows]), (X[rows].min(axis=0), X[rows].max(axis=0))
         values = self.shapes_.on(X[rows], np.s_[:])
         self.means_, self.sds_ = values.mean(axis=1), values.std(axis=1)
@@ -116,8 +122,8 @@ def _search(shapes: Array, columns: Index, y: Array) -> Index:
     """Choose pairs of standardised `shapes` to multiply, in which -1 stands for the constant.
 
     Each round chooses afresh from a pool. The next pool keeps the products so far, the lines, and
-    every shape of a column in use. It gains the products of a shape in use with any other that best
-    predict the residuals.
+    every shape of a column in use. It gains the products that best predict the residuals, of any
+    shape with a line or with a shape in use.
     """
     if not len(shapes) or np.ptp(y) == 0:
         return np.zeros((0, 2), int)
@@ -131,7 +137,8 @@ def _search(shapes: Array, columns: Index, y: Array) -> Index:
         chosen, residuals = _forward(terms, outcome, n_tried)
         used = pool[chosen][pool[chosen] >= 0]
         is_in_use = np.isin(columns, columns[used])
-        parents = np.union1d(np.r_[-1, used], np.flatnonzero(is_in_use & is_line))
+        is_parent = is_line & (is_in_use | (is_line.sum() <= _FEW_COLUMNS))
+        parents = np.union1d(np.r_[-1, used], np.flatnonzero(is_parent))
         noise = residuals**2 + (residuals.var() + 1e-12)
         scores = ((shapes[parents] * residuals) @ shapes[:-1].T) ** 2
         scores /= (shapes[parents] ** 2 * noise) @ squares.T + 1e-30
@@ -151,7 +158,7 @@ def _search(shapes: Array, columns: Index, y: Array) -> Index:
 
 def _forward(terms: Array, outcome: Array, n_tried: int) -> tuple[list[int], Array]:
     """Add the centred term that most lowers the squared error, while that is beyond chance."""
-    n_rows, residuals, chosen = len(outcome), outcome.copy(), []
+    n_rows, residuals, chosen = len(outcome), outcome.copy(), list[int]()
     basis = np.zeros((min(_MOST_TERMS, n_rows // _ROWS_PER_TERM), n_rows), outcome.dtype)
     whole, products = np.einsum("ij,ij->i", terms, terms), terms @ outcome
     left = whole.copy()  # each term's sum of squares beyond what the chosen ones explain of it

@@ -1,4 +1,4 @@
-"""The default candidates: a constant, a linear model, a spline model and boosted trees."""
+"""The default candidates: a constant, a linear model, spline models and boosted trees."""
 
 from functools import partial
 from typing import Any, Self

@@ -95,6 +95,6 @@ def test_the_stacked_outcome_model_keeps_clusters_whole(monkeypatch):
     monkeypatch.setattr(cc.StackedRegressor, "fit", spy)
     options = {"cluster": np.arange(len(DATA)) % 20}
     effect = FITS[0].effect("y", outcome_model="stack", **options)
-    assert seen == [set()] * 25
+    assert seen == [set()] * 15
     line = FITS[0].effect("y", outcome_model=LinearRegression(), cross_fit=True, **options)
     assert_allclose(effect.estimate, line.estimate)

@@ -30,6 +30,7 @@ CANDIDATES = {
 }
 FEW_TREES = default_regressors(100)
 FEW_TREES["trees"].set_params(max_iter=5)
+FEW_TREES["adaptive"].set_params(residual_model__max_iter=2)
 
 
 def least_on_simplex(loss, size=3):
