@@ -1,6 +1,7 @@
 """Outcome regressions for the doubly robust estimator."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -31,17 +32,45 @@ from cvxcausal.weighting.base import WeightFit
 _FOLDS_FOR_ERRORS = 5
 _ROWS_PER_TERM = 5
 
+#: A fitted model, as a function of positions among its inputs.
+Predictor = Callable[[Index], Array]
+
 
 class Predictions(NamedTuple):
     """One arm's model on each row of the frame, and on the people whom that row stands for.
 
     The two differ only under a target frame. `outside` then has a line of predictions for its rows
-    in each cohort.
+    in each cohort. `models` made them, one for each fold.
     """
 
     own: Array
     standing_for: Array
     outside: Array
+    models: Sequence[Predictor]
+
+    @classmethod
+    def of(cls, sample: Sample, values: Array, models: Sequence[Predictor] = ()) -> "Predictions":
+        """Arrange the predictions of the rows in sample order, and then of any target frame's."""
+        inside, outside = np.split(values, [len(sample.sampling)])
+        own = standing_for = sample.scatter(inside)
+        lines = outside.reshape(len(sample.cohorts), -1)
+        if sample.population is not None:
+            standing_for = (lines @ sample.population.shares)[sample.layout.cohort_of_row]
+        return cls(own, standing_for, lines, models)
+
+
+@dataclass(frozen=True, eq=False)
+class KnownPredictions:
+    """Stands in for an `OutcomeModel` whose predictions are made already."""
+
+    predictions: Mapping[int, Predictions]
+    counts_coefficients = False
+
+    def for_errors(self) -> "KnownPredictions":
+        return self
+
+    def predict(self, sample: Sample, outcome: Array) -> Mapping[int, Predictions]:
+        return self.predictions
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,8 +80,8 @@ class OutcomeModel:
     `features` holds the terms and the cohorts' indicators, and `inputs` what the regressor sees.
     Rows with the same `units` share a fold, and it learns from those that are `observed`. All four
     are in sample order. Unless the sandwich `counts_coefficients` as estimated, it takes the
-    predictions as known. A target frame's rows follow the others in `inputs`, once for each cohort,
-    and `outside` has their features.
+    predictions as known, and the default variance adds their noise `by_fold`. A target frame's rows
+    follow the others in `inputs`, once for each cohort, and `outside` has their features.
     """
 
     estimator: Any
@@ -127,23 +156,27 @@ class OutcomeModel:
             folds = make_folds(self.folds, sample.arms, self.units, self.seed, sample.sampling)
         predictions, others = {}, np.arange(len(everyone), self.inputs.shape[0])
         for arm in sample.design.reweighted_arms:
-            predicted, is_used = (
-                np.empty(len(outcome)),
-                (sample.arms == arm) & (sample.sampling > 0) & self.observed,
-            )
-            outside = np.zeros(len(others))
-            for train, test in folds:
-                rows = train[is_used[train]], np.r_[test, others]
-                predicted[test], more = np.split(
-                    self._fit_predict(sample, outcome, *rows), [len(test)]
-                )
-                outside += more / len(folds)
-            own = standing_for = sample.scatter(predicted)
-            lines = outside.reshape(len(sample.cohorts), -1)
-            if sample.population is not None:
-                standing_for = (lines @ sample.population.shares)[sample.layout.cohort_of_row]
-            predictions[arm] = Predictions(own, standing_for, lines)
+            is_used = (sample.arms == arm) & (sample.sampling > 0) & self.observed
+            models = [self._fitted(sample, outcome, train[is_used[train]]) for train, _ in folds]
+            predicted = np.zeros(self.inputs.shape[0])
+            for model, (_, test) in zip(models, folds, strict=True):
+                predicted[test], outside = np.split(model(np.r_[test, others]), [len(test)])
+                predicted[others] += outside / len(folds)
+            predictions[arm] = Predictions.of(sample, predicted, models)
         return predictions
+
+    def by_fold(self, sample: Sample, found: Mapping[int, Predictions]) -> list["KnownPredictions"]:
+        """Let each fold's models, from what `predict` gave, predict every row."""
+        every = np.arange(self.inputs.shape[0])
+        return [
+            KnownPredictions(
+                {
+                    arm: Predictions.of(sample, model(every))
+                    for arm, model in zip(found, models, strict=True)
+                }
+            )
+            for models in zip(*(each.models for each in found.values()), strict=True)
+        ]
 
     def coefficient_responses(
         self, fit: WeightFit, residuals: Array, predictions: Mapping[int, Predictions]
@@ -203,16 +236,16 @@ class OutcomeModel:
             return f"{note} Each replicate refits it."
         if self.counts_coefficients:
             return f"{note} The error counts its coefficients as estimated."
-        note += " The error takes its predictions as known, which needs the weights to be right."
+        note += " The error has no room for a bias that both it and the weights leave."
         if not self.folds:
             note += " It uses out-of-fold residuals, and cross_fit=True lessens the bias."
         return note
 
-    def _fit_predict(self, sample: Sample, outcome: Array, train: Index, test: Index) -> Array:
+    def _fitted(self, sample: Sample, outcome: Array, train: Index) -> Predictor:
         if not len(train):
             raise InputError("A fold leaves outcome_model no observed row. Pass cross_fit=False.")
         if np.ptp(outcome[train]) == 0:
-            return np.full(len(test), outcome[train[0]])
+            return lambda test: np.full(len(test), outcome[train[0]])
         model, sampling = clone(self.estimator, safe=False), sample.sampling[train]
         weights = sampling / sampling.mean() if np.ptp(sampling) else None
         if learners.ignores_weights(model) is not None:
@@ -222,20 +255,21 @@ class OutcomeModel:
                     sample.gather(sample.row_weights)[train].round().clip(1).astype(int)
                 )
         rows = self.inputs.iloc if isinstance(self.inputs, pd.DataFrame) else self.inputs
-        try:
-            with learners.learner_context(len(train)):
-                if isinstance(model, StackedRegressor):
-                    self._fit_stack(model, rows[train], outcome[train], weights, train)
-                else:
-                    learners.fit_weighted(model, rows[train], outcome[train], weights)
-                unseen = rows[test]
-                is_chance = classifies(model)
-                values = model.predict_proba(unseen)[:, 1] if is_chance else model.predict(unseen)
-        except (ValueError, TypeError) as error:
-            raise InputError(f"outcome_model failed: {error}") from error
-        if not np.isfinite(values).all():
-            raise InputError("outcome_model predicted NaN or infinity. Use another model.")
-        return np.ravel(values)
+        with _running_model(len(train)):
+            if isinstance(model, StackedRegressor):
+                self._fit_stack(model, rows[train], outcome[train], weights, train)
+            else:
+                learners.fit_weighted(model, rows[train], outcome[train], weights)
+
+        def predict(test: Index) -> Array:
+            with _running_model(len(train)):
+                X = rows[test]
+                values = model.predict_proba(X)[:, 1] if classifies(model) else model.predict(X)
+            if not np.isfinite(values).all():
+                raise InputError("outcome_model predicted NaN or infinity. Use another model.")
+            return np.ravel(values)
+
+        return predict
 
     def _fit_stack(self, stack: Any, X: Any, y: Array, weights: Any, train: Index) -> None:
         """Keep each cluster whole in the stack's own folds too."""
@@ -244,6 +278,15 @@ class OutcomeModel:
         if isinstance(stack.cv, int):
             stack.cv = min(stack.cv, count)
         stack.fit(X, y, weights, groups if count < len(groups) else None)
+
+
+@contextmanager
+def _running_model(n_rows: int) -> Iterator[None]:
+    try:
+        with learners.learner_context(n_rows):
+            yield
+    except (ValueError, TypeError) as error:
+        raise InputError(f"outcome_model failed: {error}") from error
 
 
 def _with_cohorts(sample: Sample, terms: Features, cohorts: Index) -> Features:
