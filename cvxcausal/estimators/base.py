@@ -81,6 +81,9 @@ class Estimate(NamedTuple):
         Each arm's mean, where the statistics are contrasts of those.
     shares : callable, optional
         Gives the `Shares`, if the outcome is 0 or 1.
+    by_fold : callable, optional
+        If a model is cross-fitted and has no derivative, gives the estimator with each fold's model
+        alone.
     """
 
     values: Array
@@ -88,6 +91,7 @@ class Estimate(NamedTuple):
     by_subgroup: Callable[[], Derivative] | None = None
     means: "Estimate | None" = None
     shares: Callable[[], Shares] | None = None
+    by_fold: Callable[[], Sequence["Estimator"]] | None = None
 
 
 class Estimator(ABC):

@@ -1,7 +1,8 @@
 """Contrasts of the arms' weighted means, with or without an outcome model."""
 
 from collections.abc import Mapping, Sequence
-from functools import partial
+from copy import copy
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -80,13 +81,16 @@ class MeanContrasts(Estimator):
             linked = LINKS[self.scale][0](table)
             contrasts = linked[:, self._compared] - linked[:, self._reference, None]
 
-        honest: list[_Parts] = []  # A model is refitted for its errors once, and only on demand.
+        @cache
+        def honest() -> _Parts:  # A model is refitted for its errors once, and only on demand.
+            model = self.model and self.model.for_errors()
+            return parts if model is self.model else self._parts(fit, model)
 
         def derivative(jacobian: Array, by_cohort: bool) -> Derivative:
-            if self.model is not None and not honest:
-                model = self.model.for_errors()
-                honest.append(parts if model is self.model else self._parts(fit, model))
-            return self._derivative(fit, honest[0] if honest else parts, jacobian, by_cohort)
+            return self._derivative(fit, honest(), jacobian, by_cohort)
+
+        def by_fold() -> list[Estimator]:
+            return list(map(self._with, self.model.by_fold(fit.sample, honest().predictions)))
 
         return Estimate(
             contrasts.ravel(),
@@ -94,7 +98,13 @@ class MeanContrasts(Estimator):
             lambda: derivative(self._jacobian(table), True),
             Estimate(table[0], lambda: derivative(np.eye(table.shape[1])[None], False)),
             partial(self._shares, fit, table) if self._is_binary else None,
+            None if self.model is None or self.model.counts_coefficients else by_fold,
         )
+
+    def _with(self, model: Any) -> "MeanContrasts":
+        other = copy(self)
+        other.model = model
+        return other
 
     def notes(self, resampled: bool) -> Sequence[str]:
         return () if self.model is None else [self.model.note(resampled)]

@@ -16,6 +16,7 @@ from cvxcausal.linalg.arrays import Array, Index
 from cvxcausal.linalg.regression import group_sums, ratio
 from cvxcausal.variance.analysis import Analysis, Batch
 from cvxcausal.variance.base import Covariance
+from cvxcausal.variance.model_noise import ModelNoise
 from cvxcausal.variance.sandwich import Sandwich, over_units
 from cvxcausal.variance.units import Units
 from cvxcausal.weighting.base import WeightFit
@@ -24,12 +25,26 @@ from cvxcausal.weighting.base import WeightFit
 _SATURATED = 0.98
 
 
+@dataclass(frozen=True, eq=False)
 class Corrected(Sandwich):
     """The sandwich with leverages, t intervals, and score intervals for shares."""
+
+    _model_noise: ModelNoise | None = None
 
     name = "corrected"
     description = "sandwich corrected for leverage"
     has_score_intervals = True
+
+    def prepare(self, analysis: Analysis) -> "Corrected":
+        return replace(self, _model_noise=ModelNoise.of(analysis, super().covariance))
+
+    def covariance(self, analysis: Analysis, batch: Batch) -> Covariance:
+        own, noise = super().covariance(analysis, batch), self._model_noise
+        return own if noise is None else noise.added_to(own, batch)
+
+    def counted(self, analysis: Analysis) -> str:
+        more = " It adds the outcome model's noise between folds." if self._model_noise else ""
+        return super().counted(analysis) + more
 
     def linearised(self, analysis: Analysis, batch: Batch, fit: WeightFit) -> Covariance:
         units, influence = analysis.units, batch.influence(fit)

@@ -31,7 +31,8 @@ class Uncertainty:
 
     @classmethod
     def of(cls, analysis: Analysis, variance: Variance) -> "Uncertainty":
-        variance, (values, *_, shares) = variance.prepare(analysis), analysis.estimate
+        variance = variance.prepare(analysis)
+        values, shares = analysis.estimate.values, analysis.estimate.shares
         found = [_measure(analysis, variance, batch) for batch in analysis.batches()]
         errors, df, floor = map(np.concatenate, zip(*found, strict=True))
         is_noise = errors <= np.maximum(floor, analysis.estimator.resolution)

@@ -155,7 +155,7 @@ def test_many_terms_are_adjusted_by_a_cross_fitted_lasso():
     effect = fit.effect("y")
     assert abs(effect.estimate - 1) < 0.02 < 0.2 < effect.unadjusted - 1
     assert "cross-fitted" in notes(effect)
-    assert "predictions as known" in notes(fit.effect("y", outcome_model=Lasso(0.1)))
+    assert "noise between folds" in notes(fit.effect("y", outcome_model=Lasso(0.1)))
 
 
 def test_learned_scores_are_refitted_on_folds_that_keep_clusters_whole():
