@@ -53,17 +53,17 @@ def coverage(design, draws):
         effect = effect_with()
         try:
             plain = effect_with(variance="sandwich", adjust=False).conf_int()
-        except cc.InputError:  # such as kernel weights, or a ratio with no events
+        except cc.InputError:  # such as a ratio with no events
             plain = np.nan, np.nan
         rows.append([effect.estimate, *effect.conf_int(), *plain, truth])
     with np.errstate(divide="ignore", invalid="ignore"):
         rows = np.log(rows) if effect.scale.endswith("ratio") else np.array(rows)
         estimate, low, high, plain_low, plain_high = (rows[:, :-1] - rows[:, -1:]).T
-        finite, plain_covers = estimate[np.isfinite(estimate)], (plain_low <= 0) & (plain_high >= 0)
+        finite = estimate[np.isfinite(estimate)]
         return Score(
             len(rows),
             100 * np.mean((low <= 0) & (high >= 0)),
             np.nanmedian(high - low) / 2 / np.nanquantile(np.abs(estimate), 0.95, method="higher"),
             finite.mean() / finite.std(),
-            np.nan if np.isnan(plain_low).all() else 100 * np.mean(plain_covers),
+            100 * np.mean((plain_low <= 0) & (plain_high >= 0)),
         )

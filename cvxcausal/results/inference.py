@@ -98,11 +98,6 @@ class Inference:
         variance, units = asked.variance, Units.read(fit.sample, asked.cluster, asked.strata)
         if variance == "corrected" and asked.cluster is asked.strata is None:
             variance = fit.sample.source.plan.variance or variance
-        if variance == "sandwich" and any(each.needs_leverage for each in fit.chain()):
-            raise InputError(
-                "Kernel weights absorb part of each row's noise, so variance='sandwich' would be "
-                "too small. Use the default variance, which corrects for that, or the bootstrap."
-            )
         if not isinstance(variance, Variance):
             variance = VARIANCES[choice(variance, "variance", list(VARIANCES))](asked)
         if not isinstance(asked.adjust, bool | np.bool_ | None):

@@ -91,11 +91,6 @@ class WeightFit(ABC):
         return False
 
     @property
-    def needs_leverage(self) -> bool:
-        """Whether the fit grows with the sample, so that the plain sandwich stays too small."""
-        return False
-
-    @property
     def inputs(self) -> Sequence[InputWeights]:
         """The weights that went into these, as factors."""
         return [self.sample.input_weights]

@@ -7,7 +7,6 @@ import pytest
 from numpy.testing import assert_allclose
 
 import cvxcausal as cc
-from cvxcausal.variance.sandwich import Sandwich
 from tests.crossing.ways import DATA, QUESTIONS, WAYS, mean_or_effect
 
 DIRECTION = np.random.default_rng(1).standard_normal(len(DATA))
@@ -17,8 +16,6 @@ MOVED["y"] += 1e4
 FOLDED = {"cv", "cv ridge by", "target censored cv", "stack"}
 #: The errors of these take something as fixed that a refit moves: scores, kinks or an SD.
 NOT_DERIVATIVES = {"stack", "l1", "sequence tolerance"}
-#: Kernels refuse it by name, but its influence is the derivative that is checked here.
-PLAIN = Sandwich()
 BETWEEN_ARMS = {"risk ratio", "odds ratio", "outcome model", "survival"}
 
 
@@ -50,14 +47,14 @@ def test_every_way_answers_every_question(name):
         assert np.isfinite(frame.to_numpy()).all(), question
         assert frame.estimate.between(frame.conf_low, frame.conf_high).all(), question
 
-    mean, plain = found["mean"], mean_or_effect(fit, "y", variance=PLAIN)
+    mean, plain = found["mean"], mean_or_effect(fit, "y", variance="sandwich")
     if name not in NOT_DERIVATIVES:
         analysis, step = plain._found.analysis, 1e-4
         refits = (analysis.fit.refit(np.exp(k * step * DIRECTION)) for k in (1, -1))
         slopes = np.subtract(*(analysis.estimator.estimate(each).values for each in refits))
         assert_allclose(DIRECTION @ plain.influence.to_numpy(), slopes / (2 * step), 5e-3, 1e-4)
     if fit.treatment in ("a", "arm", "dose"):
-        model = QUESTIONS["linear"](fit, variance=PLAIN).to_frame().iloc[1:]
+        model = QUESTIONS["linear"](fit, variance="sandwich").to_frame().iloc[1:]
         if "focal" not in name:  # Its reference is not the first level.
             assert_allclose(model, plain.to_frame().iloc[: len(model)], 1e-3, 1e-6)
     if fit.treatment in ("a", "arm") and fit.estimand in ("ATT", "ATC", "ATE"):
@@ -70,7 +67,7 @@ def test_every_way_answers_every_question(name):
         for question in found.keys() & {"mean", "quantile", "total", "hazard ratio"}:
             assert_allclose(QUESTIONS[question](moved).to_frame(), found[question], 1e-4, 1e-5)
     copy = pickle.loads(pickle.dumps(fit))
-    assert_allclose(mean_or_effect(copy, "y", variance=PLAIN).to_frame(), plain.to_frame())
+    assert_allclose(mean_or_effect(copy, "y", variance="sandwich").to_frame(), plain.to_frame())
     assert fit.summary()
 
 

@@ -146,19 +146,13 @@ def test_every_variance_and_estimator_runs_and_agrees():
     error = fit.effect("y").std_error
     assert_allclose(fit.effect("y", variance="bootstrap", replicates=150).std_error, error, 0.25)
     assert_allclose(fit.effect("y", cluster="clinic").std_error, error, 0.3)
+    assert 0.7 * error < fit.effect("y", variance="sandwich").std_error < error
     assert np.isfinite(fit.effect("event", "risk_ratio").conf_int()).all()
     assert np.isfinite(fit.quantile("y", 0.5).conf_int()).all()
     assert_allclose(fit.regress("y ~ treat").to_frame().estimate.iloc[1], fit.effect("y").estimate)
     frontier = fit.frontier([0, 1])
     assert frontier.max_imbalance[0] < 1e-6
     assert_allclose(frontier.ess[1], fit.ess[0], 1e-5)
-
-
-def test_the_plain_sandwich_is_refused_wherever_a_kernel_is_in_the_chain():
-    fit = energy()
-    for each in fit, cc.balance(DATA, "treat", TERMS, base_weights=fit):
-        with pytest.raises(cc.InputError, match="too small"):
-            each.effect("y", variance="sandwich")
 
 
 def test_a_low_rank_study_says_what_is_certified():

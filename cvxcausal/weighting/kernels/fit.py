@@ -180,10 +180,6 @@ class KernelFit(CellFit):
         return True
 
     @property
-    def needs_leverage(self) -> bool:
-        return True
-
-    @property
     def name(self) -> str:
         return f"{self.kernel.name} balancing weights"
 
