@@ -176,9 +176,9 @@ class Weighting(Outcomes, Reported):
             default is what `calibrate` declared.
         variance : {"corrected", "sandwich", "bootstrap", "jackknife", "brr", "fixed"}
             The default is the sandwich corrected for leverage, with t intervals, or score intervals
-            for a 0/1 outcome. ``"sandwich"`` is the large-sample formula, as in R, which kernel
-            weights refuse. ``"fixed"`` takes the weights as known (HC0), where the others count
-            them as estimated. Replicate weights that `calibrate` declared take the default's place.
+            for a 0/1 outcome. ``"sandwich"`` is the large-sample formula, as in R. ``"fixed"``
+            takes the weights as known (HC0), where the others count them as estimated. Replicate
+            weights that `calibrate` declared take the default's place.
         outcome_model : scikit-learn regressor or "stack", optional
             Makes the estimate doubly robust. A copy is fitted on the terms in each arm.
             ``"stack"`` is ``StackedRegressor(cv=3)``.
