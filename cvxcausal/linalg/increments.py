@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from cvxcausal.linalg.arrays import Array, max_norm
-from cvxcausal.linalg.blocks import LARGE_CELLS
-from cvxcausal.linalg.features import Features
+from cvxcausal.linalg.blocks import LARGE_CELLS, sum_blocks
+from cvxcausal.linalg.features import DenseFeatures, Features
 
 #: Gives some rows' weights and a number from their scores, which it may overwrite.
 Respond = Callable[[slice, Array], tuple[Array, float]]
@@ -32,14 +32,24 @@ def raw_round_trip(matrix: Features, line: Array, respond: Respond) -> Array:
         weights, number = respond(rows, scores)
         return np.concatenate([[number, weights.sum()], block.rmatvec(weights)])
 
-    return matrix.sum_blocks(sums, LARGE_CELLS)
+    return matrix.sum_blocks(sums, LARGE_CELLS // 2)
 
 
 def is_worth_a_copy(matrix: Features) -> bool:
-    """Whether products are most of a pass, and the copy is small or will serve many passes."""
+    """Whether products are most of a pass, and a search makes enough passes."""
     n_rows, n_columns = matrix.shape
-    is_large_and_dense = matrix.n_stored == n_rows * n_columns > LARGE_CELLS
-    return is_large_and_dense and n_columns >= (16 if matrix.n_stored <= 2**23 else 100)
+    return n_columns >= 64 and matrix.is_dense and n_rows * n_columns > LARGE_CELLS
+
+
+def _in_single_precision(values: Array, centre: Array) -> Features:
+    single: Any = np.empty_like(values, np.float32)
+
+    def fill(rows: slice) -> int:
+        single[rows] = values[rows] - centre
+        return 0
+
+    sum_blocks(fill, values)
+    return DenseFeatures(single)
 
 
 class Increments:
@@ -67,7 +77,7 @@ class Increments:
         error = self.error + self._rounding * move
         is_rough = move < 2 and error <= min(max(move * move / 100, self._goal), _MOST_ERROR)
         if is_rough and self._single is None and move > _FAR_FROM_END:
-            self._single = self._matrix.in_single_precision(self._centre)
+            self._single = _in_single_precision(self._matrix.to_dense(), self._centre)
         if is_rough := is_rough and self._single is not None:
             self._sums = self._changed(line, respond)
             gradient = whitened(self._sums[1:])

@@ -5,12 +5,16 @@ The linear program is: minimise ``t`` over weights ``low <= w <= high`` that sum
 """
 
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.linalg.lapack import dpotrf, dpotrs
 
 from cvxcausal.linalg.arrays import Array
+from cvxcausal.linalg.blocks import gram
+
+#: A Gram matrix of this many multiplications is worth building in single precision.
+_DEAR_GRAM = 10**8
 
 
 class NearMean(NamedTuple):
@@ -38,8 +42,11 @@ def nearest_mean(points: Array, radius: Array, low: Array, high: Array) -> Itera
     on_rows = np.full(n, 1.0)
     y, z = np.zeros(1 + p), np.r_[on_rows, np.full(2 * p, 1 / p), on_rows[: n * is_capped]]
     y[0] = 0.0 if is_capped else -z[:n].mean()
-    for _ in range(80):
-        solve = _newton_system(design, x, y, z, low)
+    single = design.astype(np.float32) if n >= p and n * p * p > _DEAR_GRAM else None
+    for count in range(80):
+        # Early steps need not be exact, since each one mends what the last has left.
+        rough = single if count < 15 and x @ z > 1e-4 else None
+        solve = _newton_system(design, x, y, z, low, rough)
         if solve is None:
             return
         dx, dy, dz = solve(-x * z)
@@ -59,11 +66,12 @@ def _reach(values: Array, move: Array) -> float:
 
 
 def _newton_system(
-    design: Array, x: Array, y: Array, z: Array, low: Array
+    design: Array, x: Array, y: Array, z: Array, low: Array, single: Any
 ) -> Callable[[Array], tuple[Array, Array, Array]] | None:
     """Factorise the optimality conditions, reduced to the multipliers `y` of the sum and the means.
 
-    The result maps a wanted change in ``x * z`` to the steps in `x`, `y` and `z`.
+    The result maps a wanted change in ``x * z`` to the steps in `x`, `y` and `z`. Its matrix
+    is built from the design in `single` precision, if that is given and suffices.
     """
     n, p = len(design), len(y) - 1
     cuts = [n, n + p, n + 2 * p]
@@ -74,11 +82,16 @@ def _newton_system(
     up, down = above / z_above, below / z_below
     both = up + down
     tilt, slack = (down - up) / both, (1 / both).sum()
-    # Rows that have lost their weight add nothing to the matrix but its cost.
-    live = stiffness < 1e9 * np.partition(stiffness, min(p, n - 1))[min(p, n - 1)]
-    rows = np.vstack([design[live], np.r_[0.0, tilt]])
-    rows /= np.sqrt(np.r_[stiffness[live], slack])[:, None]
-    inverse = (_by_rows if len(rows) < p / 2 else _by_terms)(rows, 4 * up * down / both)
+    last, diagonal, inverse = np.r_[0.0, tilt], 4 * up * down / both, None
+    if single is not None:
+        matrix = gram(single, (1 / stiffness).astype(np.float32)) + np.outer(last, last / slack)
+        inverse = _cholesky(matrix, np.r_[0.0, diagonal], least_pivot=1e-3)
+    if inverse is None:
+        # Rows that have lost their weight add nothing to the matrix but its cost.
+        live = stiffness < 1e9 * np.partition(stiffness, min(p, n - 1))[min(p, n - 1)]
+        rows = np.vstack([design[live], last])
+        rows /= np.sqrt(np.r_[stiffness[live], slack])[:, None]
+        inverse = (_by_rows if len(rows) < p / 2 else _by_terms)(rows, diagonal)
     if inverse is None:
         return None
     primal_error = np.r_[1.0, above - below] - (low + w) @ design
@@ -134,8 +147,15 @@ def _by_rows(rows: Array, diagonal: Array) -> Callable[[Array], Array] | None:
     return refined
 
 
-def _cholesky(matrix: Array, diagonal: Array) -> Callable[[Array], Array] | None:
-    """Solve with ``matrix + diag(diagonal)``, which overwrites `matrix`."""
-    np.fill_diagonal(matrix, (matrix.diagonal() + diagonal) * (1 + 1e-14))
+def _cholesky(
+    matrix: Array, diagonal: Array, least_pivot: float = 0.0
+) -> Callable[[Array], Array] | None:
+    """Solve with ``matrix + diag(diagonal)``, which overwrites `matrix`.
+
+    It fails if any pivot is under the share `least_pivot` of its entry.
+    """
+    np.fill_diagonal(matrix, whole := (matrix.diagonal() + diagonal) * (1 + 1e-14))
     root, failed = dpotrf(matrix.T, overwrite_a=True, clean=False)
-    return None if failed else lambda right: dpotrs(root, right)[0]
+    if failed or not (root.diagonal() ** 2 >= least_pivot * whole).all():
+        return None
+    return lambda right: dpotrs(root, right)[0]

@@ -112,10 +112,6 @@ class Features(ABC):
         drawn = weighted_sample(self.shape, weights, *rankings)
         return drawn and (self.take_rows(drawn[0]), drawn[1])
 
-    def in_single_precision(self, centre: Array) -> "Features":
-        """``X - centre``, with half the digits if that makes its products quicker."""
-        return self.centred(centre)
-
     def square_sums(self, w: Array) -> Array:
         """``w @ X**2``, which is the diagonal of `gram`."""
         return self.sum_blocks(lambda rows, block: block.squared().rmatvec(w[rows]))
@@ -195,16 +191,6 @@ class DenseFeatures(Features):
     def as_part_sparse(self) -> "PartSparseFeatures":
         nothing = sparse.csc_array((self.shape[0], 0))
         return PartSparseFeatures(self.values, nothing, np.zeros(self.shape[1], bool))
-
-    def in_single_precision(self, centre: Array) -> Features:
-        single: Any = np.empty_like(self.values, np.float32)
-
-        def fill(rows: slice) -> int:
-            single[rows] = self.values[rows] - centre
-            return 0
-
-        sum_blocks(fill, self.values)
-        return DenseFeatures(single)
 
     def extremes(self) -> Array:
         return np.array([self.values.min(axis=0), self.values.max(axis=0)])

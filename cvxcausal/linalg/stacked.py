@@ -43,9 +43,6 @@ class StackedFeatures(Features):
     def squared(self) -> Features:
         return StackedFeatures([block.squared() for block in self._blocks])
 
-    def in_single_precision(self, centre: Array) -> Features:
-        return StackedFeatures([block.in_single_precision(centre) for block in self._blocks])
-
     def row_norms(self, basis: Array) -> Array:
         return np.concatenate([block.row_norms(basis) for block in self._blocks])
 

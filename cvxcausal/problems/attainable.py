@@ -190,6 +190,10 @@ class AttainableMeans:
                 enough = lower * (1 + min(precision / 2, 1.0)) if lower > PROOF_MARGIN else 0.0
                 if upper <= max(enough, PROOF_MARGIN) or perf_counter() >= self.deadline:
                     break
+                # Terms that are far out will join anyway, so these need no more digits.
+                is_near = precision < np.inf and points is not means and lower > 0.7 * upper
+                if is_near and (np.abs(weights @ means) - radius).max() > 2.1 * upper - lower:
+                    break
             else:
                 return None
             excess = np.abs(weights @ means) - radius

@@ -76,7 +76,6 @@ class Newton(Solver):
 def minimise(oracle: Oracle, goal: float, n_rows: int, n_columns: int) -> Point:
     """Where Newton's method ends on an oracle that belongs to no problem. Check the gradient."""
     with np.errstate(all="ignore"), _threads_for(n_rows, n_rows * n_columns):
-        oracle.aim_for(goal)
         state = _first_state(oracle, None, np.inf)
         return _minimise(oracle, state, goal, _MOST_STEPS, np.inf).state.point
 

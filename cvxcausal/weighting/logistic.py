@@ -48,10 +48,6 @@ class _LogLoss(Oracle):
         self.hessian_cost = hessian_cost(design.shape, design.features.n_stored) * n_arms / 2
         self.large = design.shape[0] * design.shape[1] > LARGE_CELLS
 
-    def aim_for(self, goal: float) -> None:
-        if self._n_arms == 2:
-            self._design = self._design.for_search(goal)
-
     def start(self, guess: Any = None) -> tuple[Array, float]:
         x, totals = np.zeros((self._n_arms - 1, self._design.shape[1])), self._observed.sum(axis=1)
         x[:, 0] = np.log((totals + 1e-12) / (abs(1 - totals.sum()) + 1e-12))
@@ -78,7 +74,7 @@ class _LogLoss(Oracle):
         else:
             errors, loss = errors_and_loss(slice(None), _logits(self._design, x))
             gradient = self._design.rmatvec(errors.T).T.ravel()
-        return Point(x, loss, gradient, probabilities, self._design.error)
+        return Point(x, loss, gradient, probabilities)
 
     def hessian(self, point: Point) -> Array:
         return _information(self._design, self._shares, point.scores)

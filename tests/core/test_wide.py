@@ -149,3 +149,17 @@ def test_a_path_needs_about_three_steps_for_each_tolerance(seed):
     path = list(solve_tolerances(problem, [each * sd for each in np.geomspace(0.3, 0.01, 100)]))
     assert {status for _, status, _ in path} == {"certified"}
     assert sum(solution.stats.iterations for _, _, solution in path) < 330
+
+
+@pytest.mark.parametrize("twin", [False, True])
+def test_min_tolerance_on_a_large_matrix_is_the_planted_one(twin):
+    # The rows lie below a plane and the first few on it, so the nearest mean is known.
+    rng = np.random.default_rng(0)
+    features, signs = rng.standard_normal((2600, 200)), rng.choice([-1.0, 1.0], 200)
+    if twin:
+        features[:, -1], signs[-1] = features[:, 0], signs[0]
+    heights = features @ signs
+    features -= np.outer(np.where(np.arange(2600) < 300, heights, heights.clip(0)), signs / 200)
+    target = features[:300].mean(axis=0) + 0.2 * signs
+    problem = cc.EntropyBalancing(features, target, scale=np.ones(200))
+    assert 0.2 < problem.min_tolerance() < 0.2 * 1.002

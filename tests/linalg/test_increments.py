@@ -24,7 +24,7 @@ def planted(seed, n_rows, n_terms, offset=3.0, unit=1.0, tails=False):
 @settings(max_examples=40, deadline=None, derandomize=True)
 @given(
     seed=st.integers(0, 10**6),
-    shape=st.sampled_from([(17_000, 17), (6000, 50), (2500, 120)]),
+    shape=st.sampled_from([(12_000, 65), (4000, 70), (2500, 120)]),
     offset=st.sampled_from([0, 3, 100, 1500]),
     unit=st.sampled_from([1e-30, 1e-12, 1, 1e12, 1e40]),
     tails=st.booleans(),
@@ -44,7 +44,7 @@ def test_newton_reaches_its_goal_on_the_original_numbers(
 
 
 def test_most_passes_are_in_single_precision_and_the_last_is_exact(monkeypatch):
-    features, _, _ = planted(0, 20_000, 20)
+    features, _, _ = planted(0, 5000, 70)
     design = whiten(DenseFeatures(features), np.ones(len(features)))
     search, kinds, product = design.for_search(1e-8), [], DenseFeatures.matvec
 
@@ -56,7 +56,7 @@ def test_most_passes_are_in_single_precision_and_the_last_is_exact(monkeypatch):
         return np.exp(scores) / len(features), 0.0
 
     monkeypatch.setattr(DenseFeatures, "matvec", noted)
-    end = np.linspace(-0.1, 0.1, 21)
+    end = np.linspace(-0.05, 0.05, 71)
     for step in range(1, 9):
         kinds.append(set())
         gradient = search.round_trip(point := end * (1 - 0.1**step), respond)[0]
@@ -66,9 +66,9 @@ def test_most_passes_are_in_single_precision_and_the_last_is_exact(monkeypatch):
 
 
 def test_an_overflow_on_the_way_leaves_no_trace():
-    features, _, _ = planted(1, 20_000, 20)
+    features, _, _ = planted(1, 5000, 70)
     design = whiten(DenseFeatures(features), np.ones(len(features)))
-    search, point = design.for_search(1e-8), np.full(21, 0.01)
+    search, point = design.for_search(1e-8), np.full(71, 0.01)
 
     def respond(rows, scores):
         return np.exp(scores) / len(features), 0.0
