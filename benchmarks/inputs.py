@@ -4,9 +4,15 @@ import numpy as np
 from scipy.special import expit
 
 
-def mixed_columns(n_rows, n_columns, rng):
-    """Log-normal, binary and normal columns in turn, on scales from 0.1 to 10,000."""
+def mixed_columns(n_rows, n_columns, rng, correlation=0.0):
+    """Log-normal, binary and normal columns in turn, on scales from 0.1 to 10,000.
+
+    They are made from normal columns whose neighbours have that `correlation`.
+    """
     features = rng.standard_normal((n_rows, n_columns))
+    for column in range(1, n_columns if correlation else 0):
+        features[:, column] *= (1 - correlation**2) ** 0.5
+        features[:, column] += correlation * features[:, column - 1]
     for column in range(n_columns):
         values = features[:, column]
         if column % 3 == 1:
@@ -25,10 +31,10 @@ def selection_score(features, rng):
     return (0.7 * (score - score.mean()) / score.std()).clip(-3, 3)
 
 
-def balancing(n_rows, n_columns, seed=0):
+def balancing(n_rows, n_columns, seed=0, correlation=0.0):
     """Features, and the means of a tilted population as the target."""
     rng = np.random.default_rng(seed)
-    features = mixed_columns(n_rows, n_columns, rng)
+    features = mixed_columns(n_rows, n_columns, rng, correlation)
     tilt = np.exp(selection_score(features, rng))
     return features, tilt @ features / tilt.sum()
 

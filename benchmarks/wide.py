@@ -7,6 +7,7 @@ from itertools import combinations
 import cvxpy as cp
 import numpy as np
 import pandas as pd
+from scipy import sparse
 from scipy.special import expit
 from threadpoolctl import threadpool_limits
 
@@ -23,20 +24,24 @@ def _solve(features, target, **settings):
 
 
 def exact(quick):
-    def row(size):
-        arrays, budget = inputs.balancing(*size), 0.05 if quick else 1.0
+    def row(size, correlation):
+        arrays, budget = inputs.balancing(*size, correlation=correlation), 0.05 if quick else 1.0
         ours, _ = timed(partial(_solve, *arrays), budget)
-        cells = ["{:,} x {}".format(*size), seconds(ours)]
+        cells = ["{:,} x {}".format(*size), correlation, seconds(ours)]
         for peer in peers.scipy_balancing, peers.ebal:
             spent, weights = timed(partial(or_none, peer, *arrays), budget)
             is_right = weights is not None and cc.EntropyBalancing(*arrays).certify(weights).ok
             cells.append(f"{seconds(spent)}, {times(spent / ours)}" + " (refused)" * (not is_right))
         return cells
 
-    sizes = [(700, 9)] if quick else [(700, 9), (18_000, 170), (130_000, 22)]
+    sizes = [(700, 9)] if quick else [(700, 9), (18_000, 170), (130_000, 22), (5000, 300)]
     with threadpool_limits(1):
-        header = ["Rows x terms", "cvxcausal", "SciPy", "ebal"]
-        print_table("Exact balance, on one thread", header, map(row, sizes))
+        header = ["Rows x terms", "Correlation", "cvxcausal", "SciPy", "ebal"]
+        print_table(
+            "Exact balance, on one thread",
+            header,
+            (row(size, r) for r in (0, 0.8) for size in sizes),
+        )
 
 
 def _penalties(scale):
@@ -105,6 +110,25 @@ def _factors(scale):
     yield f"{few} levels, continuous treatment", continuous, name, binary
 
 
+def _sparse(scale):
+    rng, shape = np.random.default_rng(0), (100_000 // scale, 5000 // scale)
+    features = sparse.random_array(shape, density=0.005 * scale, format="csr", rng=rng)
+    features.data[:] = 1
+    tilt = np.exp(features @ rng.normal(0, 0.15, shape[1]))
+    solve = partial(_solve, features, tilt @ features / tilt.sum())
+    work = "exact, sparse, {:,} x {:,}".format(*shape)
+    yield work, solve, "a tolerance", partial(solve, tolerance=3e-4)
+
+
+def _wide_effect(scale):
+    features, treat = inputs.study(6000 // scale, 1500 // scale)
+    data = pd.DataFrame(features).add_prefix("x")
+    data = data.assign(treat=treat, y=features[:, :10].sum(axis=1) + np.sin(features[:, 0]))
+    fit = partial(cc.balance, data, "treat", list(data)[:-2], tolerance=0.07 * scale**0.5)
+    work = "the adjusted effect, {:,} x {:,}".format(*features.shape)
+    yield work, partial(fit().effect, "y"), "its fit", fit
+
+
 def _tall(scale):
     data, columns = frame(10**6 // scale**2, 20)
 
@@ -130,7 +154,8 @@ def report(quick):
         spent, against = timed(call, budget)[0], timed(simpler, budget)[0]
         return [work, seconds(spent), f"{name}, {seconds(against)}", times(spent / against)]
 
-    jobs = (job for kind in (_penalties, _infeasible, _factors, _tall) for job in kind(scale))
+    kinds = _penalties, _infeasible, _factors, _sparse, _wide_effect, _tall
+    jobs = (job for kind in kinds for job in kind(scale))
     with threadpool_limits(1):
         header = ["Work", "Time", "Against", "Ratio"]
         print_table("Wide and large, on one thread", header, (row(*job) for job in jobs))
