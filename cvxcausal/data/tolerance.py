@@ -37,7 +37,7 @@ def term_ridges(ridge: Any, terms: Terms) -> Array:
 def _by_term(
     option: Any, terms: Terms, role: str, read: Callable[..., Array], pick: Callable[..., float]
 ) -> Array:
-    if option is None or (isinstance(option, float | int) and option >= 0):
+    if option is None or (isinstance(option, float | int) and 0 <= option < np.inf):
         return read(option, len(terms.names), None)
     covariates = list(dict.fromkeys(name for each in terms.sources for name in each))
     is_sequence = isinstance(option, list | tuple | np.ndarray) and np.ndim(option) == 1

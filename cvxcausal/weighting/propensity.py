@@ -10,6 +10,7 @@ import pandas as pd
 from cvxcausal.data.sample import Sample
 from cvxcausal.errors import InputError
 from cvxcausal.linalg.arrays import Array, Index, largest, smallest
+from cvxcausal.problems.inputs import read_only
 from cvxcausal.weighting.base import WeightFit, through_scaling
 from cvxcausal.weighting.designs.censoring import CensoringFactors
 from cvxcausal.weighting.scores import Scorer, Scores
@@ -18,7 +19,7 @@ EXTREME = 0.01
 
 
 def _clipped(probabilities: Array, clip: float) -> Array:
-    return probabilities.clip(clip, 1 - clip) if clip else probabilities
+    return probabilities.clip(clip, 1 - clip) if clip else read_only(probabilities)
 
 
 @dataclass(frozen=True, eq=False)

@@ -215,6 +215,20 @@ def test_only_collinear_terms_that_bind_leave_the_multipliers_open():
 
 
 @pytest.mark.parametrize(
+    "rules",
+    [
+        lambda u: [u[0] == 0, u[2] == 0, cp.sum(u) >= 0],
+        lambda u: [cp.norm(u[:1]) <= 0.1, u[1] >= -0.1],
+    ],
+)
+def test_a_binding_sum_or_ball_can_share_a_collinear_terms_multiplier(rules):
+    x = np.random.default_rng(0).normal(size=(200, 2))
+    features = np.c_[x[:, 0], x]
+    target = features.mean(axis=0) + 0.5 * features.std(axis=0)
+    assert not cc.solve(posed((features, target), rules)).multipliers_unique
+
+
+@pytest.mark.parametrize(
     "mistake",
     [
         lambda found: found._replace(factors=1.01 * found.factors),

@@ -230,6 +230,9 @@ class RecognisedPenalty(UserPenalty):
     The values in the certificate still come from the user's own expressions.
     """
 
+    #: Steps that did not settle. Where that recurs, trying only adds to the conic step's cost.
+    _failures = 0
+
     @cached_property
     def _written(self) -> tuple[cp.Variable, dict[str, cp.Constraint], WrittenTerms]:
         u = cp.Variable(len(self.data.target))
@@ -271,7 +274,10 @@ class RecognisedPenalty(UserPenalty):
 
     def _closed_step(self, x: Array, gradient: Array, model: Curvature) -> Step | None:
         cost = self.cost
-        if cost is None or (step := ModelStep(self.data, cost, x, gradient, model).find()) is None:
+        if cost is None or self._failures > 1:
+            return None
+        if (step := ModelStep(self.data, cost, x, gradient, model).find()) is None:
+            self._failures += 1
             return None
         return step._replace(duals={key: step.duals[key] for key in self._written[2].constraints})
 

@@ -193,7 +193,12 @@ class ImbalanceCost:
         if tie and (tie.kind == ABSOLUTE or (tie.name is None and tie.at(u) < _ON_KINK**2)):
             pointed = pointed | (tie.factors > 0)
         at_limit = np.minimum(u - self.low, self.high - u) < _ON_KINK
-        return at_limit | (pointed & (np.abs(u) < _ON_KINK))
+        kinks = at_limit | (pointed & (np.abs(u) < _ON_KINK))
+        # A limit that binds has a multiplier of its own, which other kinks may share out.
+        is_binding = tie and tie.name is not None and tie.at(u) > tie.limit - _ON_KINK
+        if tie and is_binding and (tie.kind != SQUARE or kinks.any()):
+            kinks |= tie.factors != 0
+        return kinks
 
     def duals(self, at: Proximal) -> dict[str, Any]:
         """The constraints' multipliers, in cvxpy's convention. The first of equal limits pays."""

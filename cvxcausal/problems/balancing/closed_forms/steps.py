@@ -16,7 +16,8 @@ from cvxcausal.problems.balancing.closed_forms.cost import ImbalanceCost, Proxim
 from cvxcausal.problems.balancing.data import BalancingData
 from cvxcausal.problems.proximal import Step
 
-_MOST_MOVES = 100
+#: A conic step costs about this many trials, and then one more for each term.
+_SPARE_TRIALS = 50
 #: The share of the model's gradient that a step may leave. The next step removes it.
 _LEFT_OVER = 1e-2
 
@@ -39,6 +40,7 @@ class ModelStep:
         self, data: BalancingData, cost: ImbalanceCost, x: Array, gradient: Array, model: Curvature
     ) -> None:
         self._cost, self._x, self._gradient, self._model = cost, x, gradient, model
+        self._trials_left = _SPARE_TRIALS + len(x)
         self._loose, self._n_exact = data.loose, 1 + data.exact.rank
         self._unit = (data.scale / data.sd)[data.loose]
         self._curvature = 1.5 * _largest_curvature(model, gradient)
@@ -47,18 +49,17 @@ class ModelStep:
     def find(self) -> Step | None:
         """The step; None if the iteration does not settle."""
         trial, damping = self._trial(self._x), 0.0
-        for _ in range(_MOST_MOVES):
-            if trial.is_close:
-                return trial.step._replace(duals=self._cost.duals(trial.at))
-            if not np.isfinite(trial.envelope):
-                break
+        while not trial.is_close:
+            if self._trials_left <= 0 or not np.isfinite(trial.envelope):
+                return None
             direction = trial.step.x + self._move(trial, damping) - trial.start
             trial, length = self._search(trial, direction)
             # More terms than rows make the Hessian singular, and its moves far too long.
             damping = max(4 * damping, 1e-7 * self._curvature) if length < 0.3 else damping / 4
-        return None
+        return trial.step._replace(duals=self._cost.duals(trial.at))
 
     def _trial(self, start: Array) -> _Trial:
+        self._trials_left -= 1
         x, loose, unit, n_exact = self._x, self._loose, self._unit, self._n_exact
         end = start - (self._gradient + self._model.matvec(start - x)) / self._curvature
         pull = np.zeros(len(self._stiffness))
