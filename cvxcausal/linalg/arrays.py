@@ -11,15 +11,18 @@ Array = NDArray[np.float64]
 Index = NDArray[np.intp]
 Mask = NDArray[np.bool_]
 
+#: ``argmax`` copies an array that is read-only or strided, so it suits only short ones.
+_SHORT = 4096
+
 
 def largest(values: Array) -> float:
     """The greatest entry."""
-    return values.item(values.argmax())
+    return values.item(values.argmax()) if values.size < _SHORT else values.max().item()
 
 
 def smallest(values: Array) -> float:
     """The least entry."""
-    return values.item(values.argmin())
+    return values.item(values.argmin()) if values.size < _SHORT else values.min().item()
 
 
 def max_norm(values: Array) -> float:

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from cvxcausal.linalg.arrays import max_norm
+from cvxcausal.linalg.blocks import inner
 from cvxcausal.problems.display.explanation import Explanation, explain
 from cvxcausal.problems.inputs import labelled, read_only
 
@@ -264,7 +265,7 @@ class Solution:
     def ess(self) -> float:
         """The effective number of rows or candidates, ``1 / sum(weights**2)``."""
         weights = np.asarray(self.weights)
-        return float(1 / (weights @ weights))
+        return float(np.divide(1, inner(weights, weights)))
 
     def __repr__(self) -> str:
         stats = self.stats

@@ -95,6 +95,7 @@ def _minimise_and_restart(
         oracle.aim_for(goal)
         state = _first_state(oracle, guess, deadline)
         outcome = _minimise(oracle, state, goal, left, deadline, "max_iter" in options)
+        del state  # Each point holds a number for every row.
         trace += outcome.trace
         spent = not restarts_left or len(trace) == options.get("max_iter")
         if spent or outcome.status in ("unbounded", "time limit"):
@@ -226,7 +227,10 @@ def _newton_steps(
             hessian, damping = None, damping * (1e3 if fresh else 1)
             continue
 
-        previous, before = point, residual if trace else np.inf
+        previous, before = (
+            Point(point.x, point.value, point.gradient),
+            residual if trace else np.inf,
+        )
         point, kink, length = found
         duals, damping = step.duals, max(damping / 10, _LEAST_DAMPING)
         residual = max_norm(point.gradient + step.subgradient)

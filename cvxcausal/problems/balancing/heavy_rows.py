@@ -33,7 +33,7 @@ def heavy_scales(data: BalancingData, weights: Array) -> Scales:
     if smallest(weights) > 1e-5 * data.largest_base**0.5:
         return plain
     base = np.maximum(data.base, 0.01 / len(weights))  # No heavy row counts for nothing.
-    heavy = weights * weights > 1e-10 * base
+    heavy = weights * weights * 1e10 > base
     if heavy.all() or not heavy.any():
         return plain
     # The solver, the certificate and the search for a face all ask about the same rows.
