@@ -108,11 +108,11 @@ def _calls(n_rows):
 
 def breadth(quick):
     sizes = [2000] if quick else [2000, 10**5, 10**6]
-    calls = [_calls(n_rows) for n_rows in sizes]
+    calls, budget = [_calls(n_rows) for n_rows in sizes], 0.1 if quick else 1.0
     print_table(
         "Features, with 20 terms",
         ["", *(f"{n_rows:,} rows" for n_rows in sizes)],
-        ([name, *(seconds(timed(at[name], 0.3)[0]) for at in calls)] for name in calls[0]),
+        ([name, *(seconds(timed(at[name], budget)[0]) for at in calls)] for name in calls[0]),
     )
 
     def importing(modules):
