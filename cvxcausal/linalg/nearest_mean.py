@@ -85,7 +85,7 @@ def _newton_system(
     last, diagonal, inverse = np.r_[0.0, tilt], 4 * up * down / both, None
     if single is not None:
         matrix = gram(single, (1 / stiffness).astype(np.float32)) + np.outer(last, last / slack)
-        inverse = _cholesky(matrix, np.r_[0.0, diagonal], least_pivot=1e-3)
+        inverse = _cholesky(matrix, np.r_[0.0, diagonal], least_pivot=2e-5)
     if inverse is None:
         # Rows that have lost their weight add nothing to the matrix but its cost.
         live = stiffness < 1e9 * np.partition(stiffness, min(p, n - 1))[min(p, n - 1)]
