@@ -1,7 +1,6 @@
 """Contrasts of the arms' weighted means, with or without an outcome model."""
 
 from collections.abc import Mapping, Sequence
-from copy import copy
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -22,6 +21,7 @@ from cvxcausal.estimators.base import (
     resolution_of,
 )
 from cvxcausal.linalg.arrays import Array, every, is_zero_or_one
+from cvxcausal.problems.results import updated
 from cvxcausal.weighting.base import WeightFit
 
 #: Each scale's transform of a mean, and its derivative.
@@ -93,7 +93,8 @@ class MeanContrasts(Estimator):
             return self._derivative(fit, honest(), jacobian, by_cohort)
 
         def by_fold() -> list[Estimator]:
-            return list(map(self._with, self.model.by_fold(fit.sample, honest().predictions)))
+            models = self.model.by_fold(fit.sample, honest().predictions)
+            return [updated(self, model=model) for model in models]
 
         return Estimate(
             contrasts.ravel(),
@@ -103,11 +104,6 @@ class MeanContrasts(Estimator):
             partial(self._shares, fit, table) if self._is_binary else None,
             None if self.model is None or self.model.counts_coefficients else by_fold,
         )
-
-    def _with(self, model: Any) -> "MeanContrasts":
-        other = copy(self)
-        other.model = model
-        return other
 
     def notes(self, resampled: bool) -> Sequence[str]:
         return () if self.model is None else [self.model.note(resampled)]

@@ -65,16 +65,19 @@ class WeightedRegression:
         With `clusters`, each row gets the leverage of its cluster's mean row at the cluster's total
         weight. That is the share which the fit takes out of the cluster's weighted residual.
         """
-        design, totals, squares = self.design, self.shares, self.shares**2
+        design: DesignMatrix = self.design
+        totals, row_squares = self.shares, self.shares**2
+        squares = row_squares
         groups, averaging = np.s_[:], None
         if clusters is not None:
             groups = pd.factorize(clusters)[0]
             totals, squares = np.bincount(groups, totals), np.bincount(groups, squares)
             averaging = group_sums(groups, len(totals), ratio(self.shares, totals[groups]))
-        if (hats := design.hats(self.shares**2, averaging)) is not None:
+        if (hats := design.hats(row_squares, averaging)) is not None:
             return (2 * totals * hats[0] - ratio(totals**2, squares) * hats[1]).clip(0, 1)[groups]
-        measured = whole = design if averaging is not None else design.for_many_products()
-        if averaging is not None:
+        if averaging is None:
+            measured = design = design.for_many_products()
+        else:
             means = as_features(averaging @ design.features.to_matrix())
             measured = DesignMatrix(means, design.centre, design.basis, design.size)
         # Leverages sum to the number of coefficients. So on tall data those of the light rows
@@ -86,7 +89,7 @@ class WeightedRegression:
             measured = measured.on_rows(rows := np.flatnonzero(is_heavy))
         hat = totals[rows] * measured.row_norms()
         if max_norm(hat) > _SLIGHT:
-            fitted = measured.quadratic_forms(self._noise(whole))
+            fitted = measured.quadratic_forms(self._noise(design))
             hat = 2 * hat - fitted * (1 if clusters is None else ratio(totals**2, squares)[rows])
         leverage[rows] = hat
         return leverage.clip(0, 1)[groups]

@@ -16,6 +16,11 @@ from cvxcausal.linalg.features import Features, as_features
 NUMBER_KINDS = {"boolean", "decimal", "empty", "floating", "integer", "mixed-integer-float"}
 
 
+def is_numpy_number(dtype: object) -> bool:
+    """Whether a column holds booleans, integers or floats in NumPy's own types, not pandas'."""
+    return isinstance(dtype, np.dtype) and dtype.kind in "biuf"
+
+
 class Table(NamedTuple):
     """A read-only matrix, with the labels that it came with."""
 
@@ -79,7 +84,7 @@ def as_matrix(values: Any, name: str) -> Table:
         if columns.has_duplicates:
             twice = label_of(columns, columns.duplicated().argmax())
             raise InputError(f"{name} has duplicate columns named {twice!r}. Rename or drop one.")
-        if all(isinstance(kind, np.dtype) and kind.kind in "biuf" for kind in values.dtypes):
+        if all(map(is_numpy_number, values.dtypes)):
             values = values.to_numpy(float)
         else:
             parts = [_floats(part, f"Column {label!r} of {name}") for label, part in values.items()]

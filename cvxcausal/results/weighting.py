@@ -274,7 +274,7 @@ class Weighting(Outcomes, Reported):
         cohort : level, optional
             Show one cohort of ``by`` and not the pool.
         ks : bool
-            Whether to compute Kolmogorov-Smirnov distances, which takes most of the time.
+            Whether to compute Kolmogorov-Smirnov distances. They take most of the time.
         **expansion
             ``categorical``, ``moments``, ``interactions``, ``quantiles`` and ``missing`` for
             `covariates`, as in `balance`.

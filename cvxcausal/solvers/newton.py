@@ -227,10 +227,8 @@ def _newton_steps(
             hessian, damping = None, damping * (1e3 if fresh else 1)
             continue
 
-        previous, before = (
-            Point(point.x, point.value, point.gradient),
-            residual if trace else np.inf,
-        )
+        previous = Point(point.x, point.value, point.gradient)  # Its scores can now be freed.
+        before = residual if trace else np.inf
         point, kink, length = found
         duals, damping = step.duals, max(damping / 10, _LEAST_DAMPING)
         residual = max_norm(point.gradient + step.subgradient)

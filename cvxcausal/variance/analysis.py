@@ -120,9 +120,8 @@ class Analysis:
         (cells, shape), clusters = self.cells(batch), self.units.clusters
         n_cells, found = shape[0] * shape[1], []
         for column in batch.loadings.T:
-            rows = (
-                slice(None) if np.count_nonzero(column) == len(column) else np.flatnonzero(column)
-            )
+            is_everywhere = np.count_nonzero(column) == len(column)
+            rows = slice(None) if is_everywhere else np.flatnonzero(column)
             own = cells[rows]
             if clusters is not None:
                 own = pd.unique(clusters[rows] * n_cells + own) % n_cells

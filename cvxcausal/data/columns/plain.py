@@ -11,6 +11,7 @@ from cvxcausal.data.columns.values import Numeric
 from cvxcausal.linalg.arrays import Array, every
 from cvxcausal.linalg.blocks import SMALL_CELLS
 from cvxcausal.linalg.features import require_dense
+from cvxcausal.problems.inputs import is_numpy_number
 
 #: Sums of the squares of such values cannot overflow.
 _ORDINARY = 1e140
@@ -19,7 +20,7 @@ _ORDINARY = 1e140
 def plain_numbers(columns: Sequence[pd.Series]) -> Iterator[Numeric]:
     """Give the columns whose numbers are finite and hide no codes. `read_column` reads the rest."""
     dtypes = [series.dtype for series in columns]
-    is_number = (isinstance(dtype, np.dtype) and dtype.kind in "biuf" for dtype in dtypes)
+    is_number = map(is_numpy_number, dtypes)
     numeric, n_rows = list(compress(columns, is_number)), len(columns[0]) if columns else 1
     require_dense(n_rows, sum(dtype != np.float64 for dtype in dtypes))
     width = max(SMALL_CELLS // n_rows, 1)

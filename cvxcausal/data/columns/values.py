@@ -16,7 +16,7 @@ from cvxcausal.data.columns.text import (
 )
 from cvxcausal.errors import InputError
 from cvxcausal.linalg.arrays import Array, Index, Mask, every, is_zero_or_one
-from cvxcausal.problems.inputs import NUMBER_KINDS, label_of
+from cvxcausal.problems.inputs import NUMBER_KINDS, is_numpy_number, label_of
 
 _DATE_KINDS = {"date", "datetime", "datetime64"}
 _DURATION_KINDS = {"timedelta", "timedelta64"}
@@ -171,7 +171,7 @@ def read_factor(
     series: pd.Series, allow_missing: bool = False, remedy: str = DROP_OR_FILL, ids: bool = False
 ) -> Factor:
     """Read any column as a factor. Blank text is missing, and `ids` may differ by case alone."""
-    is_number = isinstance(series.dtype, np.dtype) and series.dtype.kind in "biuf"
+    is_number = is_numpy_number(series.dtype)
     values = series.values if is_number else series
     if is_number and is_zero_or_one(values) and 0 < np.count_nonzero(values) < len(values):
         kind = values.dtype.type  # Most treatments are like this, and need no search.

@@ -93,8 +93,9 @@ class BalancingData:
 
     def whitened(self, columns: Mask) -> Whitened:
         """Some terms, whitened under the base weights."""
-        options: dict[str, Any] = {"moments": self.moments, "rough": True, "sample": self.sample}
-        return whiten(self.features, self.base, columns, **options)
+        return whiten(
+            self.features, self.base, columns, moments=self.moments, rough=True, sample=self.sample
+        )
 
     @cached_property
     def sample(self) -> tuple[Features, Array] | None:

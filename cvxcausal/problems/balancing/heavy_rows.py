@@ -66,8 +66,8 @@ def _hide_little(data: BalancingData, light: Mask) -> bool:
 
 def _show_the_spread(data: BalancingData, base: Array) -> bool:
     """Whether the rows with `base` weight have a third of the SD of every term and combination."""
-    features, exact = data.features, data.exact
-    features, base = features.sampled(base, data.distances) or (features, base)
+    exact = data.exact
+    features, base = data.features.sampled(base, data.distances) or (data.features, base)
     if not (9 * weighted_moments(features, base).variance >= data.moments.variance).all():
         return False
     if not exact.rank or sparse.issparse(exact.basis):

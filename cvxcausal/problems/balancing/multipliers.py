@@ -67,7 +67,7 @@ def canonical(data: BalancingData, weights: Array, multipliers: Array) -> tuple[
         heavy = heavy_scales(data, weights)
         imbalance = data.imbalance(weights, heavy.far) / weights.sum()
         slack = (data.tolerance - np.abs(imbalance)) / heavy.sd
-        theta[(np.abs(theta) < np.minimum(slack, 1e-5))] = 0.0
+        theta[np.abs(theta) < np.minimum(slack, 1e-5)] = 0.0
         binding = is_exact | (theta != 0) | ((slack <= 1e-7) & (slack > -1e-5))
         flat = data.flat_among(binding & (data.limit < np.inf))  # A ridge leaves no choice.
     if flat.size:

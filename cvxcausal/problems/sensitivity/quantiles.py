@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cvxcausal.linalg.arrays import Array, Index, Mask
+from cvxcausal.linalg.arrays import Array, Mask
 from cvxcausal.linalg.whitening import DesignMatrix
 from cvxcausal.problems.sensitivity.interior import (
     ExtendedDesign,
@@ -56,7 +56,7 @@ class QuantileRegression(NamedTuple):
         chances = np.minimum(weights * norms * (n_drawn / (weights @ norms)), 1)
         drawn = np.flatnonzero(rng.random(len(chances)) < chances)
         parts = outcome[drawn], weights[drawn] / chances[drawn], norms[drawn]
-        guess = QuantileRegression(_rows_of(design, drawn), *parts, level).solve(budget)
+        guess = QuantileRegression(design.on_rows(drawn), *parts, level).solve(budget)
         error = np.sqrt(level * (1 - level) * design.shape[1] / n_drawn)
         n_band = max(int(2 * _BAND * error * n_rows), 20 * design.shape[1])
         return self._refine(guess.coefficients, n_band, budget, n_band > 2 * _FEW_ROWS)
@@ -93,7 +93,7 @@ class QuantileRegression(NamedTuple):
     ) -> QuantilePlane:
         """Solve with one rank for all rows above the band, and one for all below it."""
         rows, is_above = np.flatnonzero(in_band), residuals > 0
-        near = self.design if in_band.all() else _rows_of(self.design, rows)
+        near = self.design if in_band.all() else self.design.on_rows(rows)
         weights, values = self.weights[rows], residuals[rows]
         size = float(weights @ np.abs(values) / weights.sum()) or 1.0
         values = values / size
@@ -112,10 +112,6 @@ class QuantileRegression(NamedTuple):
         ranks = np.where(is_above, of_side.get(True, 1.0), of_side.get(False, 0.0))
         ranks[rows] = found.ranks[: len(rows)]
         return QuantilePlane(ranks, guess + size * found.coefficients)
-
-
-def _rows_of(design: DesignMatrix, rows: Index) -> DesignMatrix:
-    return DesignMatrix(design.features.take_rows(rows), design.centre, design.basis, design.size)
 
 
 def _least(values: Array, among: Mask, count: int) -> Mask:
